@@ -1,6 +1,7 @@
 """The connections that one event loop holds to a cluster, and its map from slots to primaries."""
 
 import asyncio
+import itertools
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,9 @@ from oneunit_redis.client.nodes import NodeConnections, slot_of
 from oneunit_redis.client.protocol import pack
 from oneunit_redis.client.replicas import ReplicaTracker
 from oneunit_redis.log import Log
+
+_ASK_TIMEOUTS = (0.1, 0.4, 1.6)
+"""Seconds for each try to ask another primary. The first is short, as that primary may have died with the replica."""
 
 
 class ClusterConnections(NodeConnections):
@@ -53,15 +57,16 @@ class ClusterConnections(NodeConnections):
         self._suspects.add(address)
 
     async def is_being_replaced(self, connection: PipelinedConnection) -> bool:
-        # Only another primary is asked. This one may be the last to hear, and its replica may be the one that hangs.
+        # Only other primaries are asked. This one may be the last to hear, and its replica may be the one that hangs.
         others = list(set(self._slots) - {connection.address, None})
         if not others:
             return False
-        ranges = await self._ask_for_slots(other := random.choice(others), timeout=0.1)
-        if isinstance(ranges, Exception):
-            return False
-        self._learn(ranges, other)
-        return connection.address not in self._slots
+        random.shuffle(others)
+        for timeout, other in zip(_ASK_TIMEOUTS, itertools.cycle(others)):
+            if not isinstance(ranges := await self._ask_for_slots(other, timeout), Exception):
+                self._learn(ranges, other)
+                return connection.address not in self._slots
+        raise redis.exceptions.ConnectionError("no other primary of the cluster says that this one is still a primary")
 
     def redirected(self, error: redis.exceptions.AskError, source: Address | None) -> Address:
         """Returns the node that a MOVED or ASK reply points to."""

@@ -83,7 +83,10 @@ class NodeConnections:
         """Records that `address` failed, or is no longer the right server."""
 
     async def is_being_replaced(self, connection: PipelinedConnection) -> bool:
-        """Returns whether a failover is taking, or has taken, the role of primary from `connection`'s server."""
+        """Returns whether a failover is taking, or has taken, the role of primary from `connection`'s server.
+
+        Raises `ConnectionError` if nobody answers. That is how it looks to be cut off together with an old primary.
+        """
         return False
 
     async def shared(self, address: Address | None) -> PipelinedConnection:

@@ -41,13 +41,15 @@ class Sentinels(Sentinel):
         raise MasterNotFoundError(f"no sentinel names the primary {service_name!r}: {'; '.join(causes)}")
 
     async def verdict(self, service_name: str, server: object) -> Literal["primary", "failing over", "replaced"]:
-        """Returns what the sentinels say of the (host, port) `server`. If none answers, it counts as the primary.
+        """Returns what the sentinels say of the (host, port) `server`. Raises `ConnectionError` if none answers.
 
         Every sentinel is asked, because only the one that leads a failover knows of it from the start.
         """
         asking: list[Any] = [sentinel.sentinel_masters() for sentinel in self.sentinels]
         answers = await asyncio.gather(*asking, return_exceptions=True)
         states = [answer[service_name] for answer in answers if isinstance(answer, dict) and service_name in answer]
+        if not states:
+            raise redis.exceptions.ConnectionError("no sentinel says that this server is still the primary")
         naming_it = [state for state in states if self._address_in(state) == server]
         if any("failover_in_progress" in state["flags"] for state in naming_it):
             return "failing over"

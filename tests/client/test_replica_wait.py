@@ -46,12 +46,14 @@ def is_waiting(server):
 
 
 @contextmanager
-def frozen(server):
-    server.process.send_signal(signal.SIGSTOP)
+def frozen(*servers):
+    for server in servers:
+        server.process.send_signal(signal.SIGSTOP)
     try:
         yield
     finally:
-        server.process.send_signal(signal.SIGCONT)
+        for server in servers:
+            server.process.send_signal(signal.SIGCONT)
 
 
 @pytest.fixture
@@ -423,3 +425,41 @@ async def test_wait_on_a_cluster_counts_the_clients_own_writes(start_server, own
     with frozen(cluster._replica_of(cluster.owner("key"))):
         await client.set("key", "value")
         assert await client.wait(1, 200) == 0
+
+
+async def test_a_write_that_its_replica_lacks_is_not_acknowledged_while_no_sentinel_answers(start_server, own):
+    group = start_server(kind=SentinelGroup)
+    for sentinel in group.sentinels:
+        sentinel.admin.sentinel_set(group.name, "down-after-milliseconds", 60_000)
+    client = own(create_client(group.url))
+    await append(client)
+    with frozen(group.servers[1], *group.sentinels), pytest.raises(OutcomeUnknownError, match="no sentinel") as caught:
+        await append(client)
+    assert await caught.value.retry() == 2
+
+
+async def test_a_write_that_its_replica_lacks_is_not_acknowledged_while_no_other_primary_answers(start_server, own):
+    cluster = start_server("--cluster-node-timeout", 60_000, kind=Cluster, replicas=1)
+    owner, client = cluster.owner("log"), own(create_client(cluster.url))
+    await append(client)
+    others = [node for node in cluster.nodes if node is not owner]
+    with frozen(*others), pytest.raises(OutcomeUnknownError, match="no other primary") as caught:
+        await append(client)
+    assert await caught.value.retry() == 2
+
+
+async def test_a_write_goes_on_when_its_replica_dies_with_one_other_primary(start_server, own):
+    cluster = start_server("--cluster-node-timeout", 60_000, kind=Cluster, replicas=1)
+    owner = cluster.owner("log")
+    clients = [own(create_client(cluster.url, socket_timeout=30)) for _ in range(4)]
+    await asyncio.gather(*map(append, clients))
+    with frozen(cluster._replica_of(owner), next(node for node in cluster.primaries() if node is not owner)):
+        assert sorted(await asyncio.gather(*map(append, clients))) == [5, 6, 7, 8]
+
+
+async def test_a_write_goes_on_when_its_replica_dies_with_one_sentinel(start_server, own):
+    group = start_server(kind=SentinelGroup)
+    client = own(create_client(group.url, socket_timeout=30))
+    await append(client)
+    with frozen(group.servers[1], group.sentinels[-1]):
+        assert await append(client) == 2
