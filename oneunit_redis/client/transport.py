@@ -207,7 +207,8 @@ class Transport:
         return reply
 
     async def _send_slowly(self, request: Request, started: float) -> Any:
-        return await RetryingRequest(request, self._packer, self.connections(), started).run()
+        await (nodes := self.connections()).wait_for_turn()
+        return await RetryingRequest(request, self._packer, nodes, started).run()
 
     @needs_loop
     async def _scatter(self, request: Request) -> list[Any]:
