@@ -12,6 +12,7 @@ from oneunit_redis.contracts.declaration import Declaration
 from oneunit_redis.contracts.types import R
 from oneunit_redis.errors import InvalidOptionError
 from oneunit_redis.queues.child_jobs import CHILD_ID, TypedChild, child_id, family_of, name_digest
+from oneunit_redis.queues.job_options import over_defaults
 
 _DERIVED_ID = "A child's id is derived from its parent's, so only the root takes a job_id"
 
@@ -69,7 +70,7 @@ def _tree(root: FlowNode[Any], root_id: str, connections: Connections) -> dict[s
         declaration = node._declaration
         if declaration.connections is not connections:
             raise InvalidOptionError(f"The job {declaration.job_name!r} was declared by another create_jobs()")
-        options = {**declaration.job_options, **node._options, "jobId": job_id}
+        options = {**over_defaults(declaration.job_options, node._options), "jobId": job_id}
         entry.update(name=declaration.job_name, queueName=declaration.queue_name, opts=options, children=[])
         entry["data"] = Encoded(node._data)
         entry["prefix"] = connections.prefix

@@ -26,13 +26,13 @@ from oneunit_redis.options import Duration, checks_keywords, flag, integer, know
 from oneunit_redis.payloads.payload_codec import NoPayload, PayloadCodec
 from oneunit_redis.queues import names
 from oneunit_redis.queues.add_call import AddHook
-from oneunit_redis.queues.add_hooks import checked_hooks
 from oneunit_redis.queues.group_limits import GroupLimits
 from oneunit_redis.queues.job_options import DEFAULTS, default_options
 from oneunit_redis.queues.types import JobOptions
 from oneunit_redis.queues.worker.factory import WORKER_OPTIONS
 from oneunit_redis.queues.worker.worker import Worker, in_handler_of
 from oneunit_redis.runtime.background import await_on
+from oneunit_redis.runtime.hooks import hooks_option
 from oneunit_redis.runtime.lifecycle import Resource
 from oneunit_redis.runtime.middleware import Middleware, check_middleware
 from oneunit_redis.runtime.sync import needs_loop, require_may_block, run_sync
@@ -180,7 +180,7 @@ class Jobs(Resource):
 
     def on_add(self, hook: _Hook) -> _Hook:
         """Runs each enqueue, fan-out write and flow inside `hook(call)`, a context manager that may change its jobs."""
-        self._connections.add_hook(*checked_hooks([hook]))
+        self._connections.add_hook(*hooks_option("on_add", [hook]))
         return hook
 
     def use_connection(self, connection: Connection) -> None:

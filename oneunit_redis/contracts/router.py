@@ -56,29 +56,33 @@ class Route:
 
 
 class _SubBatch:
-    """The jobs of a batch that have one name and a valid payload, and the call of their handler."""
+    """The jobs of a batch that have one name and a valid payload, and the call of their handler.
 
-    def __init__(self, route: Route, payloads: dict[Job, Any]) -> None:
+    If they are the whole batch, the handler's exception is raised, for middleware to see. Otherwise it is their result.
+    """
+
+    def __init__(self, route: Route, payloads: dict[Job, Any], is_whole_batch: bool) -> None:
         self._route, self._payloads = route, payloads
+        self._caught = () if is_whole_batch else Exception
         self._argument = list(payloads.values())
         try:
             self.value = route.function(*(self._argument, list(payloads))[: route.arity])
-        except Exception as error:
+        except self._caught as error:
             self.value = [error] * len(payloads)
 
     async def wait(self) -> None:
         """Replaces an async handler's coroutine with what it returns."""
         try:
             self.value = await self.value
-        except Exception as error:
+        except self._caught as error:
             self.value = [error] * len(self._payloads)
 
-    def outcomes(self) -> dict[Job, Any]:
+    def results(self) -> dict[Job, Any]:
         """Returns each job's result as plain data, or its exception."""
         values = split_batch_result(list(self._payloads.values()), self._argument, self.value, "payloads")
-        return dict(zip(self._payloads, map(self._outcome, values), strict=True))
+        return dict(zip(self._payloads, map(self._result, values), strict=True))
 
-    def _outcome(self, value: Any) -> Any:
+    def _result(self, value: Any) -> Any:
         try:
             return value if isinstance(value, BaseException) else self._route.write(value)
         except UnrecoverableError as error:
@@ -111,26 +115,27 @@ class Router:
         return route.write_awaited(value) if inspect.isawaitable(value) else route.write(value)
 
     async def run_batch_async(self, jobs: list[Job]) -> Any:
-        outcomes = self.run_batch(jobs)
-        return await outcomes if inspect.isawaitable(outcomes) else outcomes
+        results = self.run_batch(jobs)
+        return await results if inspect.isawaitable(results) else results
 
     def run_batch(self, jobs: list[Job]) -> Any:
         """Gives each name's handler that name's valid payloads. A job with a wrong payload fails alone."""
-        outcomes: dict[Job, Any] = dict.fromkeys(jobs)
+        results: dict[Job, Any] = dict.fromkeys(jobs)
         by_name: dict[str, dict[Job, Any]] = {}
         for job in jobs:
             try:
                 payload = self._route(job).read(job)
                 by_name.setdefault(job.name, {})[job] = payload
             except (UnrecoverableError, RetryLaterError) as error:
-                outcomes[job] = error
+                results[job] = error
         unfinished = []
         for name, payloads in by_name.items():
-            if inspect.isawaitable((call := _SubBatch(self._routes[name], payloads)).value):
+            call = _SubBatch(self._routes[name], payloads, len(payloads) == len(jobs))
+            if inspect.isawaitable(call.value):
                 unfinished.append(call)
             else:
-                outcomes |= call.outcomes()
-        return _finish_batch(outcomes, unfinished) if unfinished else list(outcomes.values())
+                results |= call.results()
+        return _finish_batch(results, unfinished) if unfinished else list(results.values())
 
     def _route(self, job: Job) -> Route:
         if route := self._routes.get(job.name):
@@ -155,13 +160,13 @@ class Router:
             log.warning("job.unknown_name", job_name=name, job_id=job.id, fails_after=self._unknown_job_timeout)
 
 
-async def _finish_batch(outcomes: dict[Job, Any], unfinished: list[_SubBatch]) -> list[Any]:
+async def _finish_batch(results: dict[Job, Any], unfinished: list[_SubBatch]) -> list[Any]:
     try:
         for call in unfinished:
             await call.wait()
-            outcomes |= call.outcomes()
+            results |= call.results()
     finally:
         for call in unfinished:  # After a timeout, some have not started.
             if inspect.iscoroutine(call.value):
                 call.value.close()
-    return list(outcomes.values())
+    return list(results.values())

@@ -17,6 +17,7 @@ from oneunit_redis.errors import ClosedError, InvalidOptionError
 from oneunit_redis.options import Duration, milliseconds, text
 from oneunit_redis.queues.backend import now_ms
 from oneunit_redis.queues.cron import next_fire
+from oneunit_redis.queues.job_options import over_defaults
 from oneunit_redis.queues.queue import Queue
 from oneunit_redis.queues.schedule_register import ScheduleRegister
 from oneunit_redis.queues.scheduler import Template
@@ -49,7 +50,7 @@ class Schedule:
             self.declaration.job_name,
             self.repeat,
             self.data,
-            self.declaration.job_options | (self.options or {}),
+            over_defaults(self.declaration.job_options, self.options or {}),
         ]
         return digest(json.dumps(stored, sort_keys=True))
 

@@ -24,15 +24,17 @@ class NewJob:
         self.parent = parent
         """The job above this one, in a flow."""
         self.id: str | None = None
-        """The job's id, once it has been stored."""
+        """The job's id, which is set after the hook's `yield`."""
 
     def __repr__(self) -> str:
         return f"<NewJob {self.name!r} for {self.queue!r}>"
 
     @property
     def data(self) -> Any:
-        """The job's data. A contract passes its payload as JSON, which is decoded only if a hook reads it."""
+        """The caller's own object, not a copy. A contract's payload comes as JSON, and is decoded when read."""
         if type(self._data) is codec.Encoded:
+            if self._data == b"null":  # It stays encoded, as None would be stored as {}.
+                return None
             self._data = codec.loads(bytes(self._data))
         return self._data
 

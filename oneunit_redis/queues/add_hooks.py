@@ -3,18 +3,14 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
+from oneunit_redis.errors import InvalidOptionError
 from oneunit_redis.queues import otel_metrics, spans
 from oneunit_redis.queues.add_call import AddCall, AddHook
 from oneunit_redis.queues.add_tracing import trace_add
 from oneunit_redis.queues.context import CORRELATION_ID
 from oneunit_redis.queues.job import Job
+from oneunit_redis.queues.job_options import job_options, over_defaults
 from oneunit_redis.queues.otel_providers import may_have_meter, may_have_tracer
-from oneunit_redis.runtime.hooks import hooks_option
-
-
-def checked_hooks(on_add: object) -> tuple[AddHook, ...]:
-    """Returns the value of an `on_add` option as a tuple."""
-    return hooks_option("on_add", on_add)
 
 
 def active_hooks(on_add: tuple[AddHook, ...], traced: bool) -> tuple[AddHook, ...]:
@@ -26,6 +22,21 @@ def active_hooks(on_add: tuple[AddHook, ...], traced: bool) -> tuple[AddHook, ..
     if otel_metrics.instruments():
         on_add = (otel_metrics.count_add, *on_add)
     return (trace_add, *on_add) if spans.enabled() else on_add
+
+
+def passing_on_context(parent: Job) -> tuple[AddHook, ...]:
+    """Returns a hook that adds the `context` of `parent` to each job's own, or no hook if it has none."""
+    try:
+        inherited = job_options({"context": parent.opts.get("context")})
+    except InvalidOptionError:  # Node stores any option, so one of this name may not be ours.
+        return ()
+
+    def pass_on(call: AddCall) -> AbstractContextManager[None]:
+        for job in call.jobs:
+            job.opts |= over_defaults(inherited, job_options({"context": job.opts.get("context")}))
+        return nullcontext()
+
+    return (pass_on,) if inherited else ()
 
 
 def record_ids(call: AddCall, stored: Sequence[Job]) -> None:

@@ -179,7 +179,7 @@ class DurableSteps(JobFields):
 
     async def _add_children(self, flows: list[dict[str, Any]]) -> None:
         worker: Any = self.queue
-        await worker._add_flows(self.backend, flows)
+        await worker._add_flows(self, flows)
 
     async def _children_results(self) -> dict[str, Any]:
         return await Children(self.backend, self.id, self.timestamp).all("processed")

@@ -18,6 +18,7 @@ from oneunit_redis.queues.job_options import (
     ON_FAILURE,
     default_options,
     job_options,
+    over_defaults,
     require_consistent,
     require_within_size_limit,
     to_stored,
@@ -135,7 +136,7 @@ class JobEncoder:
         return encoded
 
     def _encode_options(self, given: Mapping[str, Any]) -> EncodedOptions:
-        options = {**self._defaults, **given}
+        options = over_defaults(self._defaults, given)
         require_consistent(options)
         group = options.pop("group", None)
         stored = trimmed(orjson.dumps({**to_stored(options), **MARK}))

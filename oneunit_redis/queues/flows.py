@@ -16,7 +16,7 @@ from oneunit_redis.options import checks_keywords, flag, integer, text
 from oneunit_redis.queues import names
 from oneunit_redis.queues.add_batcher import ADD_GRACE
 from oneunit_redis.queues.add_call import AddCall, AddHook, NewJob
-from oneunit_redis.queues.add_hooks import active_hooks, checked_hooks, record_ids
+from oneunit_redis.queues.add_hooks import active_hooks, record_ids
 from oneunit_redis.queues.add_request import require_bulk_size
 from oneunit_redis.queues.backend import Backend
 from oneunit_redis.queues.emitter import Emitter
@@ -27,7 +27,7 @@ from oneunit_redis.queues.job_options import Check, checked, default_options, jo
 from oneunit_redis.queues.queue import Queue
 from oneunit_redis.queues.types import FlowJob, JobOptions
 from oneunit_redis.runtime.cache import BoundedCache
-from oneunit_redis.runtime.hooks import inside_hooks
+from oneunit_redis.runtime.hooks import hooks_option, inside_hooks
 from oneunit_redis.runtime.lifecycle import Resource
 from oneunit_redis.runtime.sync import HasSync, needs_loop
 
@@ -61,7 +61,7 @@ def create_flow_producer(
     opts = {
         "prefix": names.key_prefix(prefix),
         "defaultJobOptions": default_options(default_job_options),
-        "onAdd": checked_hooks(on_add),
+        "onAdd": hooks_option("on_add", on_add),
         "telemetry": telemetry is None or flag(telemetry, "telemetry"),
     }
     return FlowProducer(ClientRef(connection, log := Log(logger)), opts, log)

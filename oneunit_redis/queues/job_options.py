@@ -101,6 +101,14 @@ def default_options(given: object, under: Mapping[str, Any] = DEFAULTS) -> dict[
     return {**copy.deepcopy(under), **options}
 
 
+def over_defaults(defaults: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns both sets of checked options. Each of `given` replaces its default, but a `context` adds to it."""
+    options = {**defaults, **given}
+    if "context" in defaults:
+        options["context"] = defaults["context"] | given.get("context", {})
+    return options
+
+
 def require_within_size_limit(name: str, data: bytes, size_limit: int) -> None:
     """Raises `InvalidPayloadError` if a job's encoded data is past its `sizeLimit`, where 0 stands for no limit."""
     if 0 < size_limit < len(data):

@@ -12,7 +12,7 @@ from oneunit_redis.log import Log
 from oneunit_redis.options import checks_keywords, flag, integer
 from oneunit_redis.queues.add_batcher import ADD_GRACE, AddBatcher
 from oneunit_redis.queues.add_call import AddCall, AddHook, NewJob
-from oneunit_redis.queues.add_hooks import active_hooks, checked_hooks, record_ids
+from oneunit_redis.queues.add_hooks import active_hooks, record_ids
 from oneunit_redis.queues.add_request import MAX_BULK_BYTES, MAX_BULK_JOBS, VERSION, AddSettings, require_bulk_size
 from oneunit_redis.queues.admin import Admin
 from oneunit_redis.queues.backend import Backend
@@ -25,7 +25,7 @@ from oneunit_redis.queues.job import Job
 from oneunit_redis.queues.job_options import default_options, positive
 from oneunit_redis.queues.scheduler import JobScheduler
 from oneunit_redis.queues.types import BulkJob, JobOptions, RepeatOptions
-from oneunit_redis.runtime.hooks import inside_hooks
+from oneunit_redis.runtime.hooks import hooks_option, inside_hooks
 from oneunit_redis.runtime.lifecycle import Resource
 from oneunit_redis.runtime.sync import HasSync
 
@@ -61,7 +61,7 @@ def create_queue(
         "defaultJobOptions": default_options(default_job_options),
         "maxLength": None if max_length is None else integer(max_length, "max_length", 1),
         "maxEvents": None if max_events is None else positive(max_events, "max_events"),
-        "onAdd": checked_hooks(on_add) or None,
+        "onAdd": hooks_option("on_add", on_add) or None,
         "telemetry": None if telemetry is None else flag(telemetry, "telemetry"),
     }
     backend = Backend(ClientRef(connection, log), name, prefix)

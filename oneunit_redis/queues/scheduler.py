@@ -17,7 +17,7 @@ from oneunit_redis.queues import spans
 from oneunit_redis.queues.add_tracing import producer_span
 from oneunit_redis.queues.full_server import make_room
 from oneunit_redis.queues.job import Job
-from oneunit_redis.queues.job_options import job_options, require_within_size_limit, to_stored
+from oneunit_redis.queues.job_options import job_options, over_defaults, require_within_size_limit, to_stored
 from oneunit_redis.queues.repeat_rule import checked_rule, next_cron_tick, next_interval_tick, stored_rule
 from oneunit_redis.queues.retention import MARK
 from oneunit_redis.queues.scripts import pack
@@ -47,7 +47,8 @@ class Template(NamedTuple):
         name, given = text(name, "The job's name"), job_options(opts)
         if refused := [key for key in _SET_BY_THE_SCHEDULER if key in given]:
             raise InvalidOptionError(f"A job scheduler's jobs cannot have the option {refused[0]}")
-        options = {key: value for key, value in queue.jobsOpts.items() if key not in _SET_BY_THE_SCHEDULER} | given
+        defaults = {key: value for key, value in queue.jobsOpts.items() if key not in _SET_BY_THE_SCHEDULER}
+        options = over_defaults(defaults, given)
         encoded = codec.dumps({} if data is None else data)
         require_within_size_limit(name, encoded, options.get("sizeLimit", 0))
         return cls(name, encoded, {**to_stored(options), **MARK})

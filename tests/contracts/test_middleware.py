@@ -1,3 +1,4 @@
+import asyncio
 import os
 from contextlib import contextmanager
 
@@ -5,6 +6,7 @@ import pytest
 
 from oneunit_redis import InvalidOptionError, run_until_empty
 from tests.contracts.app import Email, note_process, whose_process
+from tests.support.waiting import eventually
 
 
 def recording(name, calls):
@@ -73,3 +75,45 @@ async def test_bad_or_late_middleware_is_refused(jobs):
     await jobs.start()
     with pytest.raises(InvalidOptionError, match="before start"):
         jobs.use(note_process)
+
+
+async def test_a_hook_that_reads_a_payload_of_none_leaves_it_none(jobs):
+    numbers, seen = jobs.queue("numbers", payload=int | None), []
+    numbers.handler(seen.append)
+
+    @jobs.on_add
+    @contextmanager
+    def read(call):
+        seen.extend(job.data for job in call.jobs)
+        yield
+
+    await numbers.enqueue(None)
+    await run_until_empty(numbers)
+    assert seen == [None, None]
+
+
+def refuse(_):
+    raise KeyError("refused")
+
+
+async def refuse_async(payloads):
+    refuse(payloads)
+
+
+@pytest.mark.parametrize("handler", [refuse, refuse_async])
+async def test_a_batch_handlers_exception_is_raised_in_the_middleware(jobs, handler):
+    numbers, raised = jobs.queue("numbers", payload=int, job_options={"attempts": 1}), []
+    numbers.handler(handler, batch_size=2)
+
+    @jobs.use
+    @contextmanager
+    def transaction(batch):
+        try:
+            yield
+        except KeyError:
+            raised.extend(job.data for job in batch)
+            raise
+
+    await asyncio.gather(numbers.enqueue(1), numbers.enqueue(2))
+    await jobs.start()
+    await eventually(lambda: sorted(raised) == [1, 2])

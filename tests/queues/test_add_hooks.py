@@ -55,6 +55,15 @@ async def test_what_a_hook_changes_is_stored_and_the_callers_options_are_left_al
     assert opts == {"context": {"user": "ada"}}
 
 
+async def test_a_jobs_context_adds_to_the_default_one(own, url):
+    defaults = {"context": {"region": "eu", "tenant": "none"}}
+    queue = own(create_queue("mail", url, default_job_options=defaults, on_add=[tenant]))
+    added = await queue.add("send")
+    tick = await queue.upsertJobScheduler("daily", {"every": 86_400_000}, opts={"context": {"tenant": "acme"}})
+    for job in (added, tick):
+        assert (await queue.getJob(job.id)).opts["context"] == {"region": "eu", "tenant": "acme"}
+
+
 async def test_hooks_nest_in_order_and_cannot_hide_a_failed_add(own, url):
     order = []
 

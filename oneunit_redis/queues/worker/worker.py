@@ -14,6 +14,7 @@ from oneunit_redis.errors import ClosedError, InvalidOptionError, RateLimitError
 from oneunit_redis.log import Log
 from oneunit_redis.options import Duration, seconds, text
 from oneunit_redis.queues import otel_metrics
+from oneunit_redis.queues.add_hooks import passing_on_context
 from oneunit_redis.queues.backend import Backend
 from oneunit_redis.queues.emitter import Emitter
 from oneunit_redis.queues.factory_made import FactoryMade
@@ -257,13 +258,13 @@ class Worker(FactoryMade, Emitter, Resource, bullmq.Worker):
         self._log.debug("job.progress", job_id=job.id)
         self._reporter.emit_from_any_thread("progress", job, progress)
 
-    async def _add_flows(self, backend: Backend, flows: list[Any]) -> None:
+    async def _add_flows(self, parent: Job, flows: list[Any]) -> None:
         """Called by a job, on any thread, to add its children through the job's own connection."""
-        config = self._config
+        config, backend = self._config, parent.backend
         async with create_flow_producer(
             backend.client_ref.client,
             prefix=backend.prefix,
-            on_add=config.on_add,
+            on_add=(*passing_on_context(parent), *config.on_add),
             telemetry=config.telemetry,
             logger=self._log,
         ) as producer:

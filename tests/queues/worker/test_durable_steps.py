@@ -61,6 +61,28 @@ async def test_so_does_one_in_a_child_process(rig, processor):
     await check_order(rig, processor, executor="process")
 
 
+def tell_context(job):
+    if job.name == "child":
+        return job.opts.get("context")
+    own = {"context": {"user": "bob"}}
+    return job.run_children("both", [{"name": "child"}, {"name": "child", "opts": own}])
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+async def test_children_take_their_parents_context(rig, executor):
+    job = await rig.add(context={"tenant": "acme", "user": "ada"})
+    rig.worker(tell_context, executor=executor)
+    await eventually(job.isCompleted, 50)
+    assert (await rig.stored(job)).returnvalue == [{"tenant": "acme", "user": user} for user in ("ada", "bob")]
+
+
+async def test_a_context_of_another_form_from_node_stays_with_the_parent(rig, url):
+    await run_node("await new Queue('q', { connection }).add('parent', {}, { context: { tenant: 7 } })", url)
+    rig.worker(tell_context)
+    await rig.until(completed=3)
+    assert (await rig.queue.getJob("1")).returnvalue == [None, {"user": "bob"}]
+
+
 async def test_a_sleeping_job_frees_its_slot_and_can_be_woken(rig):
     async def processor(job):
         if job.data == 0:
