@@ -30,7 +30,7 @@ _ORJSON_LIMITS = ("Integer exceeds", "Recursion limit", "str is not valid", "Dic
 
 
 class Encoded(bytes):
-    """A whole value's JSON, which has been checked already. `dumps` returns it as it is."""
+    """A whole value's JSON, which has been checked already. `dumps` checks only its size."""
 
     __slots__ = ()
 
@@ -60,14 +60,14 @@ def dumps(value: Any, what: str = "data") -> bytes:
             )
         # orjson writes NaN and infinity as null, so only output with a null needs the search.
         if encoded.find(b"null") < 0 or not _holds_non_finite(value):
-            return b"%b" % encoded  # This is `trimmed` written out, which saves a call for each job.
+            return b"%b" % encoded  # This is `compact_copy` written out, which saves a call for each job.
         cause = _NOT_FINITE
     # This is raised outside `except`, because the cause of orjson's error may quote the value.
     raise InvalidPayloadError(f"Cannot store the {what} as JSON: {cause}")
 
 
-def trimmed(encoded: bytes) -> bytes:
-    """Copies output of orjson's that is to be kept. The original holds its whole buffer, which is 4 KiB or more."""
+def compact_copy(encoded: bytes) -> bytes:
+    """Returns a copy of orjson's output that is cheap to keep. The original holds a buffer of 4 KiB or more."""
     return b"%b" % encoded
 
 
@@ -92,7 +92,7 @@ def _convert(value: Any) -> Any:
     """Returns plain data for a value whose type orjson does not know."""
     if isinstance(value, tuple):
         return list(value)
-    if type(value) is Encoded:
+    if type(value) is Encoded:  # It is past the size limit, for which `dumps` goes on to raise.
         return orjson.Fragment(bytes(value))
     if isinstance(value, float):
         return float(value)

@@ -17,7 +17,7 @@ from oneunit_redis.queues.encoder import JobEncoder, require_entry
 from oneunit_redis.queues.job import Job
 from oneunit_redis.queues.job_options import job_options
 from oneunit_redis.queues.names import DEFAULT_PREFIX
-from oneunit_redis.queues.queue import JOB_KEYS, Queue, create_queue
+from oneunit_redis.queues.queue import ENTRY_KEYS, Queue, create_queue
 from oneunit_redis.queues.types import BulkJob
 from oneunit_redis.runtime.sequences import batched
 
@@ -87,9 +87,9 @@ def _checked(queue: Queue, file: str, name: str | None, options: Any) -> dict[in
 
 
 def _job(value: Any, options: Any) -> BulkJob:
-    if not isinstance(value, dict) or "name" not in value or ("data" not in value and not JOB_KEYS.issuperset(value)):
+    if not isinstance(value, dict) or "name" not in value or ("data" not in value and not ENTRY_KEYS.issuperset(value)):
         raise InvalidOptionError('it must be {"name": ..., "data": ...}. If each line is only data, give a NAME')
-    require_entry(value, JOB_KEYS, "job")
+    require_entry(value, ENTRY_KEYS, "job")
     own = job_options(with_integers(value.get("opts")), "opts")
     return BulkJob(name=text(value["name"], "the job's name"), data=value.get("data"), opts=options | own)
 

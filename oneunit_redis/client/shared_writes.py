@@ -22,7 +22,7 @@ _T = TypeVar("_T")
 _SMALL_BATCH = 25
 """The items in a full batch. Small calls let Python, the network and Redis all work at the same time."""
 _LARGE_BATCH = 50
-"""The same where Python or Redis has no time to spare, so that fewer calls save more. A burst starts small."""
+"""The items in a full batch while Python or Redis has no time to spare, so that fewer calls save more."""
 _BUSY = 0.9
 """The share of a call's time for which the loop's thread must have been running, to have had none to spare."""
 _BATCH_BYTES = 512 * 1024
@@ -72,14 +72,15 @@ class SharedWrites(Generic[_Item, _Result]):
         self._calls: dict[_Key, _Calls] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
         self._was_busy = False
+        """Whether Python had no time to spare during the last batch's call, on any loop."""
 
     def submit(
         self, item: _Item, size: int, args: tuple[Hashable, ...] = (), alone: bool = True, costly: bool = False
     ) -> Awaitable[_Result]:
-        """Writes an item of `size` bytes. Await the result at once. Cancelling does not stop an item that was sent.
+        """Writes an item of `size` bytes. The caller must await this immediately. Cancelling stops no sent item.
 
         Only items with equal `args` share a call. Unless `alone`, even a lone item waits for the loop's next turn.
-        A `costly` item is one whose calls keep Redis busier than Python.
+        A `costly` item is one whose calls keep Redis busier than Python. A batch that it opens is a large one.
         """
         if is_sync():
             return self._write_alone(None, (item,), args)
@@ -135,7 +136,7 @@ class SharedWrites(Generic[_Item, _Result]):
         return _result_at(0, results)
 
     def _open_batch(self, key: _Key, calls: _Calls, costly: bool) -> _Batch:
-        is_large = calls.count > 1 and (costly or self._was_busy)
+        is_large = calls.count > 1 and (costly or self._was_busy)  # The first batch of a burst is always small.
         batch = calls.open_batch = _Batch(_LARGE_BATCH if is_large else _SMALL_BATCH)
         calls.count += 1
         calls.unsent += 1

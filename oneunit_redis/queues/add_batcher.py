@@ -28,10 +28,10 @@ class AddBatcher:
         self._shared = SharedWrites[EncodedJob, Job](writer.send_now, writer.write)
 
     def add(self, job: EncodedJob, look_for_transaction: bool = True) -> Awaitable[Job]:
-        """Adds a job. Await the result at once, for the job with its id or for its own error."""
+        """Adds a job. The caller must await this immediately, and gets the stored job or that job's own error."""
         if look_for_transaction and may_be_in_transaction():
             return self._add_on_commit(job)
-        # An add that went alone would await a pending pre-script hook, and a later add could reach Redis first.
+        # An add that went alone would await `before_next_script`, and a later add could reach Redis first.
         alone = not self._backend.before_next_script
         return self._shared.submit(job, len(job.data), (), alone, job.options.group is not None)
 
@@ -39,9 +39,9 @@ class AddBatcher:
         """Adds every job or none, and returns them with their ids."""
         if not jobs:
             return []
-        # A guarded add is never held, as its caller needs the answer now. A fan-out waits for the commit itself.
-        if guard is None and (held := await self._hold(jobs)):
-            return held
+        # A guarded add is never deferred, as its caller needs the answer. A fan-out waits for the commit itself.
+        if guard is None and (deferred := await self._defer_to_commit(jobs)):
+            return deferred
         if not is_sync():
             return await self._shared.in_order(partial(self._write, jobs, None, True, guard))
         return await self._write(jobs, None, True, guard)
@@ -51,8 +51,9 @@ class AddBatcher:
         await self._shared.drain()
 
     async def _add_on_commit(self, job: EncodedJob) -> Job:
-        return held[0] if (held := await self._hold((job,))) else await self.add(job, look_for_transaction=False)
+        deferred = await self._defer_to_commit((job,))
+        return deferred[0] if deferred else await self.add(job, look_for_transaction=False)
 
-    async def _hold(self, jobs: Sequence[EncodedJob]) -> list[Job] | None:
+    async def _defer_to_commit(self, jobs: Sequence[EncodedJob]) -> list[Job] | None:
         """Returns the jobs, which now wait for the caller's transaction, or None if there is no transaction."""
         return await in_transaction(partial(add_on_commit, self._backend.transport, self._write, jobs))

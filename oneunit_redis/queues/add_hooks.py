@@ -7,9 +7,9 @@ from oneunit_redis.errors import InvalidOptionError
 from oneunit_redis.queues import otel_metrics, spans
 from oneunit_redis.queues.add_call import AddCall, AddHook
 from oneunit_redis.queues.add_tracing import trace_add
-from oneunit_redis.queues.context import CORRELATION_ID
 from oneunit_redis.queues.job import Job
 from oneunit_redis.queues.job_options import job_options, over_defaults
+from oneunit_redis.queues.log_context import CORRELATION_ID
 from oneunit_redis.queues.otel_providers import may_have_meter, may_have_tracer
 
 

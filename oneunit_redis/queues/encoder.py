@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import orjson
 from bullmq.job import optsEncodeMap
 
-from oneunit_redis.codec import dumps, trimmed
+from oneunit_redis.codec import compact_copy, dumps
 from oneunit_redis.errors import InvalidOptionError, InvalidPayloadError
 from oneunit_redis.options import known, text
 from oneunit_redis.queues import names
@@ -139,7 +139,7 @@ class JobEncoder:
         options = over_defaults(self._defaults, given)
         require_consistent(options)
         group = options.pop("group", None)
-        stored = trimmed(orjson.dumps({**to_stored(options), **MARK}))
+        stored = compact_copy(orjson.dumps({**to_stored(options), **MARK}))
         delay, priority = b"%d" % options.get("delay", 0), b"%d" % options.get("priority", 0)
         fields = {b"opts": stored, b"delay": delay, b"priority": priority}
         lua_table = {"json": stored, "delay": delay, "priority": priority}
@@ -162,7 +162,7 @@ class JobEncoder:
             link = {"id": parent["id"], "queueKey": parent["queue"]}
             link |= {optsEncodeMap[key]: True for key in ON_FAILURE if options.get(key)}
             lua_table["parentKey"] = parent_key = f"{parent['queue']}:{parent['id']}"
-            lua_table["parent"] = fields[b"parent"] = trimmed(orjson.dumps(link))
+            lua_table["parent"] = fields[b"parent"] = compact_copy(orjson.dumps(link))
             fields[b"parentKey"] = parent_key.encode()
 
 

@@ -19,7 +19,7 @@ _ONE_COLON_FAMILIES = frozenset({"receipt", "fan-out", "schedules"})
 """These keys hold one ':', which no job id does, so an id such as "receipt:order:7" stays free."""
 KEY_FAMILIES = frozenset({"repeat", "metrics", "de", "dn", "meta"}) | _ONE_COLON_FAMILIES
 """The queue has keys of its own that start with each of these words and ':'."""
-JOB_KEYS = frozenset({"lock", "logs", "dependencies", "processed", "failed", "unsuccessful"})
+JOB_KEY_SUFFIXES = frozenset({"lock", "logs", "dependencies", "processed", "failed", "unsuccessful"})
 _INTEGER = re.compile(r"0|-?[1-9][0-9]*")
 _HASH_TAG = re.compile(r"[^{]*\{[^}]+\}")
 
@@ -65,7 +65,7 @@ def could_be_job(job_id: str) -> bool:
     if first in KEY_FAMILIES - _ONE_COLON_FAMILIES:
         # A scheduler is at "repeat:<id>", and its jobs are at "repeat:<id>:<time>".
         return first == "repeat" and len(rest) > 1 and rest[-1].isdigit()
-    return len(rest) == 2 or rest[-1] not in JOB_KEYS
+    return len(rest) == 2 or rest[-1] not in JOB_KEY_SUFFIXES
 
 
 def hash_tag_advice(prefix: str, name: str) -> InvalidOptionError:

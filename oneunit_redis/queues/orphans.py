@@ -60,7 +60,7 @@ async def _find(backend: Backend) -> list[_Orphan]:
 def _job_id_of(key: str) -> str | None:
     """Returns the id of the job that a key under the base would belong to."""
     job_id, _, rest = key.partition(":")
-    if rest and rest not in names.JOB_KEYS:
+    if rest and rest not in names.JOB_KEY_SUFFIXES:
         job_id = key if key.count(":") == 2 or job_id == "repeat" else ""
     return job_id if names.could_be_job(job_id) else None
 

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
     from oneunit_redis.queues.queue_sync import QueueSync
 
 _T = TypeVar("_T")
-JOB_KEYS = frozenset({"name", "data", "opts"})
+ENTRY_KEYS = frozenset({"name", "data", "opts"})
+"""The keys of the dict that describes one job of a bulk, or a scheduler's template."""
 
 
 @checks_keywords
@@ -159,7 +160,7 @@ class Queue(FactoryMade, Resource, Admin, HasSync):
         if self._close_task:
             raise self._closed()
         if isinstance(template := job_name, Mapping):
-            require_entry(template, JOB_KEYS, "job template")
+            require_entry(template, ENTRY_KEYS, "job template")
             job_name, job_data, opts = template.get("name"), template.get("data"), template.get("opts")
         name = job_name or job_scheduler_id
         return await self.jobScheduler.upsertJobScheduler(
@@ -227,8 +228,8 @@ def _each_entry(entries: object, convert: Callable[[Any, Any, Any], _T]) -> Iter
         if index == MAX_BULK_JOBS:
             require_bulk_size(index + 1)
         try:
-            if type(entry) is not dict or not JOB_KEYS.issuperset(entry):
-                require_entry(entry, JOB_KEYS, "bulk job")
+            if type(entry) is not dict or not ENTRY_KEYS.issuperset(entry):
+                require_entry(entry, ENTRY_KEYS, "bulk job")
             converted = convert(entry.get("name"), entry.get("data"), entry.get("opts"))
         except InvalidOptionError as error:
             raise type(error)(f"Job at index {index}: {error}. Nothing was added") from None

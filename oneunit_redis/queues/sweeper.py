@@ -91,6 +91,7 @@ class Sweeper:
         self._unswept_jobs = 0
         """How many jobs have been added or ended since a sweep last found nothing more to do."""
         self._new_jobs_limit, self._new_bytes_limit = 64, 64 * _JOB_BYTES
+        """A sweep starts at once when either count reaches its limit. Each sweep fits them to the byte budget."""
         self._rules: dict[tuple[Any, ...], int] = {}
         """The keep rules that have more jobs to remove, each with how many jobs it has had to skip."""
         self._quiet_until = 0.0

@@ -20,14 +20,14 @@ SHUTDOWN_TIMEOUT = 1.2
 
 
 def finish_detached(
-    endings: Iterable[Coroutine[Any, Any, None]],
+    finishers: Iterable[Coroutine[Any, Any, None]],
     renewing: Coroutine[Any, Any, None],
     clean_up: Callable[[], Awaitable[object]],
 ) -> Future[None]:
-    """Runs `endings` and `renewing` until every ending has returned or the process exits, and then `clean_up`.
+    """Runs `finishers` and `renewing` until every finisher has returned or the process exits, and then `clean_up`.
 
-    Each ending should wait for the future that `ThreadCall.detach` returned, and then store the call's outcome.
-    The endings get an event loop of their own, as they may run user code. `renewing` runs on the internal loop.
+    Each finisher should wait for the future that `ThreadCall.detach` returned, and then store the call's outcome.
+    The finishers get an event loop of their own, as they may run user code. `renewing` runs on the internal loop.
     The returned future is done after `clean_up`, whose errors are ignored.
     """
     owner, exiting, finished = os.getpid(), Future[None](), Future[None]()
@@ -36,7 +36,7 @@ def finish_detached(
     renewal = asyncio.run_coroutine_threadsafe(renewing, internal_loop())
 
     async def finish() -> None:
-        stored = asyncio.gather(*endings, return_exceptions=True)
+        stored = asyncio.gather(*finishers, return_exceptions=True)
         waits: list[asyncio.Future[Any]] = [stored, asyncio.wrap_future(exiting)]
         await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
         renewal.cancel()

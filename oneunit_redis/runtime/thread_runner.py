@@ -1,4 +1,4 @@
-"""Runs plain `def` handlers on threads, and reports their endings on the event loop.
+"""Runs plain `def` handlers on threads, and tells the event loop as each call ends.
 
 Waking a thread or the loop costs more than a quick handler does, so calls share those wake-ups. While calls wait,
 exactly one spare thread is waking. A thread that is already running takes call after call, and the spare gets the GIL
@@ -25,7 +25,7 @@ _PLAIN_RESULTS = frozenset({type(None), dict, list, str, int, float, bool})
 
 
 class ThreadCall:
-    """One call of a handler. Once `done` is true, `value` or `error` holds its ending.
+    """One call of a handler. Once `done` is true, `value` or `error` holds what it returned or raised.
 
     A lambda or a decorator may stand before an async function. What such a call returns is awaited on the loop.
     """
@@ -149,7 +149,7 @@ class ThreadRunner:
                 return
             if not spare_is_waking():
                 self._wake_spare()
-                # If this call blocks, the spare reports the endings so far. With no spare, this thread must.
+                # If this call blocks, the spare reports the calls that have ended. With none, this thread must.
                 if ended and not spare_is_waking():
                     self._wake_loop()
             try:
@@ -191,9 +191,9 @@ class ThreadRunner:
             return value
         if call.cancelled or self._loop.is_closed():
             raise _never_awaited(value)
-        endings = SimpleQueue[tuple[Any, BaseException | None]]()
-        self._loop.call_soon_threadsafe(self._await, call, value, copy_context(), lambda *ending: endings.put(ending))
-        value, error = endings.get()
+        awaited = SimpleQueue[tuple[Any, BaseException | None]]()
+        self._loop.call_soon_threadsafe(self._await, call, value, copy_context(), lambda *result: awaited.put(result))
+        value, error = awaited.get()
         if error is not None:
             raise error
         return value

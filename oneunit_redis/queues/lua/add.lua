@@ -5,7 +5,7 @@
   ARGV[1]  MessagePack of {allOrNothing, maxLength, maxEvents, version, allSeries}, where false stands for none.
            add_jobs.lua describes allSeries.
   ARGV[2]  the jobs' options as JSON, if the jobs are plain (add_plain.lua), and otherwise ""
-  ARGV[3]  the priority of jobs that are plain, or would be in no group (groups_add.lua), and otherwise ""
+  ARGV[3]  the jobs' priority, if they are plain, or plain but for their groups (groups_add.lua), and otherwise ""
   ARGV[4…] the name and the data of each job
 
   Reply    That of addPlainJobs or addGroupedJobs, if one of them has added the jobs.

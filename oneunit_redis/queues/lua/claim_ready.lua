@@ -128,4 +128,5 @@ repeat
     source, page = "wait", want + 50
   end
 until isDone
+-- "next" claims the only job that is wanted, so either every claimed job is active already or none is.
 if count > alreadyActive then rcall("LPUSH", activeKey, unpack(claimedIds, 1, count)) end

@@ -1,7 +1,7 @@
 --[[
   Ends the request's attempts in order, at the place where it is included. Every attempt that a worker reports ends
   here. It leaves what BullMQ's scripts would, but the common endings share one call to Redis wherever a command takes
-  many values. In a brief step, its first write takes no memory.
+  many values. When isBrief is true, its first write is an LREM, which a full server allows.
 
   Each ending is six items of the request: kind, id, lock token, value, retention and details.
     kind       "completed", "failed", "retry", "postponed" or "handed back"

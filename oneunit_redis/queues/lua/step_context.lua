@@ -25,8 +25,9 @@ local delayedKey, prioritizedKey = base .. "delayed", base .. "prioritized"
 local isPaused, maxActive, rateLimit, maxEvents, lastResend, hasGroups =
   unpack(rcall("HMGET", metaKey, "paused", "concurrency", "max", "opts.maxLenEvents", "lastResend", "groups"))
 
--- A step that only replaces a few jobs leaves two chores to every eighth millisecond: trimming the events, which Redis
--- does by whole nodes of about 100, and setting the marker, which the add of each waiting job has already done.
+-- A brief step only replaces a few jobs, and uses the fewest commands. It does not trim the events, which Redis does by
+-- whole nodes of about 100, or set the marker, which the add of each waiting job has already done. In every eighth
+-- millisecond no step is brief, so both are still done often.
 local isBrief = wanted > 0 and wanted <= 8 and #request == HEAD + 6 * wanted and serial > 0 and serverNow() % 8 > 0
 
 -- Returns an empty list with room for `size` items. Lua would otherwise rebuild the list each time that it doubles.

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from oneunit_redis.queues.context import CORRELATION_ID
 from oneunit_redis.queues.job import Job
+from oneunit_redis.queues.log_context import CORRELATION_ID
 
 
 def has_correlation_id(job: Job) -> bool:

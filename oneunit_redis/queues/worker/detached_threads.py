@@ -32,8 +32,8 @@ class DetachedThreads:
         self._backend, self._reporter, self._lock_ms = backend, reporter, lock_ms
         self._stored = {execution: Future[None]() for execution in executions}
         self._unanswered: set[Job] = set()
-        endings = [self._finish(each, call, call.detach()) for each in executions if (call := each.thread)]
-        finish_detached(endings, self._renew_periodically(), partial(backend.transport.close, final=True))
+        finishers = [self._finish(each, call, call.detach()) for each in executions if (call := each.thread)]
+        finish_detached(finishers, self._renew_periodically(), partial(backend.transport.close, final=True))
 
     def jobs(self) -> list[Job]:
         """Returns the jobs that are still locked. Any thread may call this."""
@@ -41,12 +41,12 @@ class DetachedThreads:
 
     async def wait_briefly(self) -> None:
         """Gives a moment to the threads that have ended, or whose signal has told them to."""
-        if endings := [
+        if finishers := [
             asyncio.wrap_future(stored)
             for execution, stored in self._stored.items()
             if execution.has_signal or (execution.thread and execution.thread.done)
         ]:
-            await asyncio.wait(endings, timeout=CLEAN_UP_GRACE)
+            await asyncio.wait(finishers, timeout=CLEAN_UP_GRACE)
 
     async def _renew_periodically(self) -> None:
         while True:

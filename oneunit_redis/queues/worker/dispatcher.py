@@ -268,7 +268,7 @@ class Dispatcher:
                     stalled = True
             self.more_waiting = reply.more and not reply.limited_for
             self._notifier.set_timers(reply)
-        # Routine outcomes are reported after the new jobs' first turn. If those are quick, Redis is by then busy again.
+        # The new jobs start before routine outcomes are reported, so that reporting overlaps Redis's next step.
         reports_later = routine and jobs and not stalled and self._state.accepting
         if stored and not reports_later:
             reporter.emit_outcomes(stored, reply.now)

@@ -1,13 +1,6 @@
 """Wires the parts of a running worker together, and closes them in order.
 
-1. The `Notifier` hears the queue's marker and notifies the `Dispatcher`, whose step claims jobs into `InFlight`.
-2. The `Quarantine` keeps back any job that may have crashed a worker. With `batch_size`, the `Batcher` groups the rest.
-3. The `Runner` starts an `Execution`, which an executor runs inside its middleware: on the loop, in a thread or in a
-   child process. The runner turns what the handler did into an `Outcome`.
-4. The dispatcher's next step stores the outcome, and the `Reporter` tells the log and the listeners.
-
-Meanwhile the `LockRenewer` keeps the locks, the `StalledChecker` recovers the jobs of dead workers, and
-`Cancellations` stops the handlers of cancelled jobs.
+ARCHITECTURE.md follows a job through these parts.
 No part refers to the engine. Where an earlier part calls a later one, it is given a callback.
 """
 
@@ -137,7 +130,7 @@ class Engine:
             max_stalled_count=config.max_stalled_count,
             batch_size=config.batch_size,
             start_now=self.runner.start_batch if config.batch_size else self.runner.start_each,
-            on_hold=self._batcher.flush,
+            on_pause=self._batcher.flush,
         )
         start = self._batcher.take if config.batch_size else self.runner.start_each
         self.dispatcher.deliver_to(self._quarantine.screen, start)

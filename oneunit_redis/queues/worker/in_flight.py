@@ -13,8 +13,8 @@ class InFlight:
         self.capacity = concurrency * self._batch_size
         """The most jobs that the worker may hold now.
 
-        It leaves out the slots that short batches leave empty. A job claimed for one would wait here, unseen by other
-        workers.
+        The empty slots of a short batch do not count. A job that was claimed for them could not start, and no other
+        worker could take it.
         """
         self.reserved = 0
         """Slots that unanswered steps may fill, beyond those that their outcomes free."""

@@ -16,7 +16,7 @@ from oneunit_redis.queues.worker.state import WorkerState
 
 BLOCK = 5.0
 """Seconds that one blocking read waits for the queue's marker."""
-_SHORTEST_HOLD = 0.05
+_SHORTEST_LIMIT = 0.05
 """Seconds. A handler that raises `RateLimitError` with no limit set would otherwise spin."""
 
 
@@ -62,7 +62,8 @@ class Notifier:
     def set_timers(self, reply: Reply) -> None:
         """Arranges to wake at the end of a rate limit and for the next delayed job, by the server's clock."""
         if reply.limited_for:
-            self._hold(min(reply.limited_for / 1000, BLOCK))  # Redis is asked again, in case the limit was lifted.
+            # Redis is asked again after `BLOCK` seconds, in case the limit was lifted.
+            self._stop_claiming_for(min(reply.limited_for / 1000, BLOCK))
         if reply.next_due != self._due:
             self._due = reply.next_due
             if self._due_timer:
@@ -71,9 +72,9 @@ class Notifier:
                 self._due_timer = self._state.loop.call_later((self._due - reply.now) / 1000, self._on_due)
 
     async def obey_rate_limit(self) -> None:
-        """Holds the worker after a `RateLimitError`. BullMQ's scripts ignore `rateLimit()` if no limiter is set."""
+        """Stops claiming after a `RateLimitError`. BullMQ's scripts ignore `rateLimit()` if no limiter is set."""
         wait = await self._reporter.retrying(lambda: self._backend.call("PTTL", "limiter")) / 1000
-        self._hold(max(min(wait, BLOCK) if self._has_limiter else wait, _SHORTEST_HOLD))
+        self._stop_claiming_for(max(min(wait, BLOCK) if self._has_limiter else wait, _SHORTEST_LIMIT))
 
     async def wake_others(self) -> None:
         """Puts the marker back, as this worker may have taken the one for a job that it will not claim."""
@@ -105,7 +106,7 @@ class Notifier:
         if marker and not can_claim:
             await self.wake_others()
 
-    def _hold(self, seconds: float) -> None:
+    def _stop_claiming_for(self, seconds: float) -> None:
         self._state.rate_limited = True
         if self._limit_timer:
             self._limit_timer.cancel()

@@ -24,7 +24,7 @@ from oneunit_redis.runtime.isolation import Isolation
 
 STALLED = b"job stalled more than allowable limit"
 """The reason that BullMQ gives."""
-LONGEST_HOLD = 60.0
+LONGEST_PAUSE = 60.0
 """Seconds that a suspect waits for other jobs to end, and that other jobs wait for it. Either may need the other."""
 SINGLY_FOR = 2.0
 """Seconds after which suspects run in groups. A group is quicker, but costs one more crash if it has the culprit."""
@@ -58,16 +58,16 @@ class Quarantine:
         max_stalled_count: int,
         batch_size: int | None,
         start_now: Callable[[list[Job]], object],
-        on_hold: Callable[[], None],
+        on_pause: Callable[[], None],
     ) -> None:
         self._state, self._in_flight, self._backend, self._reporter = state, in_flight, backend, reporter
         self._dispatcher, self._max_stalls = dispatcher, max_stalled_count
-        self._batch_size, self._start_now, self._on_hold = batch_size, start_now, on_hold
+        self._batch_size, self._start_now, self._on_pause = batch_size, start_now, on_pause
         self._suspects: list[Job] = []
         self._task: asyncio.Task[None] | None = None
         self._isolation = Isolation.of_running_loop()
         self._isolation.members.add(self)
-        state.held_for_quarantine = self._isolation.paused
+        state.paused_by_quarantine = self._isolation.paused
 
     def screen(self, jobs: list[Job]) -> list[Job]:
         """Keeps the suspects among newly claimed jobs, fails the culprits, and returns the other jobs."""
@@ -100,9 +100,9 @@ class Quarantine:
         return len(self._in_flight.jobs) > len(self._suspects) or self._dispatcher.awaits_reply
 
     def on_pause_change(self, paused: bool) -> None:
-        self._state.held_for_quarantine = paused
+        self._state.paused_by_quarantine = paused
         if paused:
-            self._on_hold()
+            self._on_pause()
         else:
             self._dispatcher.notify()
 
@@ -125,7 +125,7 @@ class Quarantine:
 
     async def _run_next(self) -> None:
         """Waits until the process runs nothing else, and then tests the next suspect or group."""
-        await self._isolation.pause(LONGEST_HOLD, unless=lambda: not self._suspects)
+        await self._isolation.pause(LONGEST_PAUSE, unless=lambda: not self._suspects)
         group = self._suspects[: self._group_size(self._isolation.paused_for)]
         locked = [await self._reporter.retrying(partial(self._write_mark, job, len(group) == 1)) for job in group]
         started = []
@@ -141,7 +141,7 @@ class Quarantine:
         if started:
             self._reporter.log.warning("job.quarantined", job_ids=[job.id for job in started])
             self._start_now(started)
-        await self._isolation.wait_for_suspect(lambda: self._in_flight.jobs.keys().isdisjoint(started), LONGEST_HOLD)
+        await self._isolation.wait_for_suspect(lambda: self._in_flight.jobs.keys().isdisjoint(started), LONGEST_PAUSE)
 
     def _group_size(self, held_for: float) -> int:
         """Returns how many suspects to test at once. The square root keeps both rounds of tests short."""

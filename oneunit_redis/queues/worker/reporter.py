@@ -27,6 +27,7 @@ Observer: TypeAlias = Callable[[list[Outcome], int], object]
 SUMMARY_INTERVAL = 10.0
 """Seconds between summary lines. A line for each job would cost as much as the job."""
 _LARGE_DATA = 8192
+"""The bytes of data from which a job counts as large."""
 
 
 class Reporter:

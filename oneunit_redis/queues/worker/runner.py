@@ -12,10 +12,10 @@ from bullmq import UnrecoverableError
 
 from oneunit_redis.errors import RateLimitError
 from oneunit_redis.queues import spans
-from oneunit_redis.queues.context import JOB_ID
 from oneunit_redis.queues.failure import Cancelled, given_reason, is_cancel_reason
 from oneunit_redis.queues.job import Job
 from oneunit_redis.queues.job_fields import DEFERRED_FAILURE, REPEAT_JOB_KEY
+from oneunit_redis.queues.log_context import JOB_ID
 from oneunit_redis.queues.outcome import Outcome, Undecided, completed, failed_for_good
 from oneunit_redis.queues.stacktrace import forget_earlier_raises
 from oneunit_redis.queues.worker.claims import follow_schedule, load_or_reject
@@ -44,7 +44,7 @@ _CHAIN_LIFETIME = 0.002
 _SIGNAL_GRACE = 0.2
 """Seconds between the signal of a cancelled async handler and the cancellation of its task."""
 _FRESH_CLAIM = 0.05
-"""Seconds after its claim in which a job counts as starting at once."""
+"""A batch whose first job was claimed more seconds ago than this is checked for cancellations before it runs."""
 
 
 class Runner:
@@ -155,8 +155,8 @@ class Runner:
         chain = self._executor.local_middleware()
         self._chain = (self._tracing, *chain) if self._tracing and spans.enabled() else chain
 
-    def _enter(self, execution: Execution) -> Chain:
-        """Marks the current context as the execution's, and returns its middleware."""
+    def _chain_for(self, execution: Execution) -> Chain:
+        """Returns the execution's middleware, and marks the current `contextvars` context as its own."""
         mark_handler(execution)
         job = execution.jobs[0]
         if job is execution.handler_arg:
@@ -198,7 +198,7 @@ class Runner:
             if execution.jobs:
                 if type(executor) is ThreadExecutor:
                     return executor.start(self._thread_call(executor, execution))
-                value = await executor.call(execution, self._enter(execution), self._on_start)  # type: ignore[union-attr]
+                value = await executor.call(execution, self._chain_for(execution), self._on_start)  # type: ignore[union-attr]
         except BaseException as raised:
             if not self._state.loop.is_running():  # The task is being collected.
                 raise
@@ -233,7 +233,7 @@ class Runner:
     def _thread_call(self, executor: ThreadExecutor, execution: Execution) -> ThreadCall:
         if self._on_start:
             self._on_start(execution)
-        chain = self._enter(execution)
+        chain = self._chain_for(execution)
         return executor.prepare(execution, chain, copy_context(), self._on_thread_end)
 
     def _on_thread_end(self, execution: Execution, call: ThreadCall) -> None:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from oneunit_redis.queues.context import CORRELATION_ID, JOB_ID, QUEUE
+from oneunit_redis.queues.log_context import CORRELATION_ID, JOB_ID, QUEUE
 from oneunit_redis.runtime.caller import mark_handler
 
 
@@ -24,7 +24,7 @@ class WorkerState:
         self.context.run(mark_handler, self)
         self.main_task = asyncio.Task(main, loop=self.loop, name=f"worker {queue}", context=self.context)
         self.paused = False
-        self.held_for_quarantine = False
+        self.paused_by_quarantine = False
         """True while a job that is suspected of crashing its process runs alone on this loop."""
         self.rate_limited = False
         self.fault: BaseException | None = None
@@ -40,7 +40,7 @@ class WorkerState:
     @property
     def accepting(self) -> bool:
         """Whether the worker may claim and start jobs."""
-        return not (self.paused or self.held_for_quarantine or self.stopping.done() or self.main_task.cancelling())
+        return not (self.paused or self.paused_by_quarantine or self.stopping.done() or self.main_task.cancelling())
 
     @property
     def overdue(self) -> bool:

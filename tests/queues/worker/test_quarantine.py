@@ -95,7 +95,7 @@ async def test_a_suspect_waits_for_every_worker_of_the_process_and_they_wait_for
 
 
 async def test_a_suspect_and_a_job_that_wait_for_each_other_both_run_in_the_end(rig, raw, monkeypatch):
-    monkeypatch.setattr("oneunit_redis.queues.worker.quarantine.LONGEST_HOLD", 0.05)
+    monkeypatch.setattr("oneunit_redis.queues.worker.quarantine.LONGEST_PAUSE", 0.05)
     await rig.add("running")
     rig.worker(gate := Gate(), concurrency=3)
     await gate.holds()
