@@ -272,6 +272,16 @@ async def test_completed_jobs_take_at_most_a_tenth_of_maxmemory(start_server, ow
     assert "1500" in history.ids()
 
 
+async def test_a_sweep_ends_on_a_server_whose_maxmemory_leaves_no_room_for_history(start_server, own):
+    history = History(start_server(), own)
+    await history.queue.add("job", {})
+    history.admin.config_set("maxmemory", 1)
+    sweeper = history.queue.backend.sweeper
+    await sweeper._sweep_page()
+    sweeper.start()
+    await eventually(lambda: not sweeper._sweeping.task)
+
+
 async def test_completed_jobs_make_way_for_an_add_on_a_full_server(start_server, own):
     history = History(start_server(), own)
     await history.queue.add("job", {})

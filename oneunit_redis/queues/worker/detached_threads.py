@@ -41,12 +41,12 @@ class DetachedThreads:
 
     async def wait_briefly(self) -> None:
         """Gives a moment to the threads that have ended, or whose signal has told them to."""
-        if finishers := [
+        if storing := [
             asyncio.wrap_future(stored)
             for execution, stored in self._stored.items()
             if execution.has_signal or (execution.thread and execution.thread.done)
         ]:
-            await asyncio.wait(finishers, timeout=CLEAN_UP_GRACE)
+            await asyncio.wait(storing, timeout=CLEAN_UP_GRACE)
 
     async def _renew_periodically(self) -> None:
         while True:
