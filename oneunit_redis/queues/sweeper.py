@@ -193,7 +193,9 @@ class Sweeper:
         if not page.more:
             self._unswept_jobs = self._new_jobs
         # A producer does not know how large its jobs' results will be, so it goes by those in the history.
-        self._new_jobs_limit = min(page.max_bytes // 4 // page.job_bytes + 1, 2 * LIMITS.page)
+        self._new_jobs_limit = page.max_bytes // 4 // page.job_bytes + 1
+        if page.deleted or page.recorded_bytes:  # Jobs are being finished, so deleting must keep up in short sweeps.
+            self._new_jobs_limit = min(self._new_jobs_limit, 2 * LIMITS.page)
         self._new_bytes_limit = page.max_bytes // 32 + 1
         self._update_safe_interval(page)
         if page.rule_skip < 0:
