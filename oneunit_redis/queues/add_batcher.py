@@ -12,7 +12,7 @@ from oneunit_redis.queues.encoder import EncodedJob
 from oneunit_redis.queues.guard import Guard
 from oneunit_redis.queues.job import Job
 from oneunit_redis.runtime.sync import is_sync
-from oneunit_redis.runtime.transactions import in_transaction, may_be_in_transaction
+from oneunit_redis.runtime.transactions import in_transaction, may_be_in_transaction, uses_django
 
 ADD_GRACE = 2.0
 """Seconds that the adds in progress get when their queue is closed."""
@@ -29,7 +29,7 @@ class AddBatcher:
 
     def add(self, job: EncodedJob, look_for_transaction: bool = True) -> Awaitable[Job]:
         """Adds a job. The caller must await this immediately, and gets the stored job or that job's own error."""
-        if look_for_transaction and may_be_in_transaction():
+        if uses_django() and look_for_transaction and may_be_in_transaction():
             return self._add_on_commit(job)
         # An add that went alone would await `before_next_script`, and a later add could reach Redis first.
         alone = not self._backend.before_next_script

@@ -10,14 +10,14 @@ from oneunit_redis.queues.add_tracing import trace_add
 from oneunit_redis.queues.job import Job
 from oneunit_redis.queues.job_options import job_options, over_defaults
 from oneunit_redis.queues.log_context import CORRELATION_ID
-from oneunit_redis.queues.otel_providers import may_have_meter, may_have_tracer
+from oneunit_redis.queues.otel_providers import METER, TRACER
 
 
 def active_hooks(on_add: tuple[AddHook, ...], traced: bool) -> tuple[AddHook, ...]:
     """Returns the hooks that apply to an add made here and now, outermost first. There are usually none."""
     if CORRELATION_ID.get() is not ...:
         on_add = (_pass_on_correlation_id, *on_add)
-    if not (traced and (may_have_tracer() or may_have_meter())):
+    if not (traced and (TRACER.may_be_set() or METER.may_be_set())):
         return on_add
     if otel_metrics.instruments():
         on_add = (otel_metrics.count_add, *on_add)

@@ -11,7 +11,7 @@ from oneunit_redis import __version__
 from oneunit_redis.queues.add_call import AddCall
 from oneunit_redis.queues.backend import now_ms
 from oneunit_redis.queues.finish_and_claim import COMPLETED, FAILED, HANDED_BACK, POSTPONED, RETRY, Ending
-from oneunit_redis.queues.otel_providers import may_have_meter
+from oneunit_redis.queues.otel_providers import METER
 from oneunit_redis.runtime.sync import is_sync
 from oneunit_redis.runtime.transactions import open_transaction
 
@@ -57,7 +57,7 @@ class _Instruments:
 
 def instruments() -> _Instruments | None:
     """Returns the instruments, or None until the application has set a meter provider."""
-    if not may_have_meter():
+    if not METER.may_be_set():
         return None
     api: Any = sys.modules.get(_API)  # Another thread may still be importing it.
     return _instruments_of(api.get_meter_provider()) if hasattr(api, "get_meter_provider") else None

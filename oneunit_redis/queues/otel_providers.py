@@ -8,34 +8,31 @@ longer reads it, this warns, and from then on leaves every answer to that getter
 import os
 import sys
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 
 
-def _check_of(api: str, getter_name: str, variable: str, setting: str) -> Callable[[], bool]:
-    """Returns a function that is false only if the getter of the module `api` would find no provider."""
-    getter_globals: Mapping[str, object] | None = None
-    always_set = {variable: True}
+class _Provider:
+    """One kind of provider, which the function `getter_name` of the module `api` gets."""
 
-    def may_be_set() -> bool:
-        nonlocal getter_globals
-        if getter_globals is None:
-            # Another thread may still be importing the module.
-            if not (api in sys.modules and (getter := getattr(sys.modules[api], getter_name, None))):
-                return False
-            getter_globals = always_set
-            if variable not in getattr(getattr(getter, "__code__", None), "co_names", ()):
-                message = f"{api}.{getter_name} no longer reads {variable}, so adds are slower. Upgrade oneunit_redis"
-                warnings.warn(message, RuntimeWarning, stacklevel=1)
-            elif setting not in os.environ:
-                getter_globals = getter.__globals__
-        return getter_globals[variable] is not None
+    def __init__(self, api: str, getter_name: str, variable: str, setting: str) -> None:
+        self._api, self._getter_name, self._variable, self._setting = api, getter_name, variable, setting
+        self.may_be_set: Callable[[], object] = self._look_for_getter
+        """Returns a false value only if the getter would find none. It becomes one lookup once `api` is imported."""
 
-    return may_be_set
+    def _look_for_getter(self) -> object:
+        api, name, variable = self._api, self._getter_name, self._variable
+        # Another thread may still be importing the module.
+        if not (api in sys.modules and (getter := getattr(sys.modules[api], name, None))):
+            return False
+        self.may_be_set = lambda: True
+        if variable not in getattr(getattr(getter, "__code__", None), "co_names", ()):
+            message = f"{api}.{name} no longer reads {variable}, so adds are slower. Upgrade oneunit_redis"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+        elif self._setting not in os.environ:
+            self.may_be_set = partial(getter.__globals__.get, variable)
+        return self.may_be_set()
 
 
-may_have_tracer = _check_of(
-    "opentelemetry.trace", "get_tracer_provider", "_TRACER_PROVIDER", "OTEL_PYTHON_TRACER_PROVIDER"
-)
-may_have_meter = _check_of(
-    "opentelemetry.metrics", "get_meter_provider", "_METER_PROVIDER", "OTEL_PYTHON_METER_PROVIDER"
-)
+TRACER = _Provider("opentelemetry.trace", "get_tracer_provider", "_TRACER_PROVIDER", "OTEL_PYTHON_TRACER_PROVIDER")
+METER = _Provider("opentelemetry.metrics", "get_meter_provider", "_METER_PROVIDER", "OTEL_PYTHON_METER_PROVIDER")

@@ -7,13 +7,13 @@ from functools import lru_cache
 from typing import Any
 
 from oneunit_redis import __version__
-from oneunit_redis.queues.otel_providers import may_have_tracer
+from oneunit_redis.queues.otel_providers import TRACER
 from oneunit_redis.redaction import describe_error, redact_text
 
 
 def enabled() -> bool:
     """Returns whether the application has set a tracer provider."""
-    if not may_have_tracer():
+    if not TRACER.may_be_set():
         return False
     trace: Any = sys.modules["opentelemetry.trace"]
     if not hasattr(trace, "get_tracer_provider"):  # Another thread may be importing it.

@@ -5,11 +5,12 @@ coroutine that this thread runs with `async_to_sync`.
 """
 
 import importlib
+import operator
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 from typing import Any, Protocol, TypeVar
 
 from oneunit_redis.errors import InvalidOptionError
@@ -28,15 +29,18 @@ class Transaction(Protocol):
 
 _IMMEDIATELY = ContextVar("oneunit_redis_immediately", default=False)
 
+uses_django: Callable[[], bool] = partial(operator.contains, sys.modules, "django.db")
+"""Returns whether Django's database layer has been imported. Every add asks, so this is not a Python function."""
+
 
 def open_transaction() -> Transaction | None:
     """Returns this thread's transaction, if an add made here and now must wait for it."""
-    return _django().find_transaction() if "django.db" in sys.modules and not _IMMEDIATELY.get() else None
+    return _django().find_transaction() if uses_django() and not _IMMEDIATELY.get() else None
 
 
 def may_be_in_transaction() -> bool:
-    """Returns False if `in_transaction` would find no transaction. It is quick enough to precede every add."""
-    if "django.db" not in sys.modules or _IMMEDIATELY.get():
+    """Returns False if `in_transaction` would find no transaction."""
+    if not uses_django() or _IMMEDIATELY.get():
         return False
     return bool(_django().find_transaction() if is_sync() else _django().is_under_async_to_sync())
 

@@ -61,7 +61,7 @@ def test_an_add_does_not_search_the_environment_for_a_tracer(monkeypatch):
 def test_a_change_inside_opentelemetry_is_reported_and_loses_no_span(monkeypatch):
     monkeypatch.setattr(trace, "_TRACER_PROVIDER", None)
     monkeypatch.setattr(trace, "get_tracer_provider", lambda: trace)
-    may_have_tracer = runpy.run_path(otel_providers.__file__)["may_have_tracer"]
+    tracer = runpy.run_path(otel_providers.__file__)["TRACER"]
     with pytest.warns(RuntimeWarning, match="get_tracer_provider no longer reads _TRACER_PROVIDER"):
-        assert may_have_tracer()
-    assert may_have_tracer()
+        assert tracer.may_be_set()
+    assert tracer.may_be_set()
