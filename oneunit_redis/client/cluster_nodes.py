@@ -38,7 +38,7 @@ class ClusterConnections(NodeConnections):
 
     def ready(self, key: Any) -> PipelinedConnection | None:
         connection = self._shared.get(self._slots[slot_of(key)])
-        return connection if connection and connection.usable and not self._resuming else None
+        return connection if connection and connection.usable else None
 
     async def locate(self, key: Any) -> Address:
         if (address := self.owner(key)) is None or address in self._suspects:

@@ -51,6 +51,8 @@ class NodeConnections:
         """Whether closing is over."""
         self.final = False
         """Whether no other connections will follow these."""
+        self.resuming = 0
+        """Above 0 while calls that have waited for a connection are about to resume, and a new one would pass them."""
         self._log = log
         self._tracker = tracker
         self._open_connections: set[PipelinedConnection] = set()
@@ -58,8 +60,6 @@ class NodeConnections:
         self._spare: defaultdict[Address | None, list[PipelinedConnection]] = defaultdict(list)
         self._pools: dict[Address | None, ConnectionPool] = {}
         self._attempts: dict[object, _SharedAttempt] = {}
-        self._resuming = 0
-        """Above 0 while callers that have waited are about to resume, and a new call would overtake them."""
         self._quiet_until = 0.0
         config.on_new_login(self._log_in_again)
 
@@ -69,18 +69,18 @@ class NodeConnections:
             raise (ClosedError if self.final else UnavailableError)("The connection was closed during the call")
 
     def ready(self, key: Any) -> PipelinedConnection | None:
-        """Returns the shared connection for `key`, if a new call may be written to it at once. Any thread may ask."""
+        """Returns the shared connection for `key`, if it is open. Any thread may call this."""
         connection = self._shared.get(None)
-        return connection if connection and connection.usable and not self._resuming else None
+        return connection if connection and connection.usable else None
 
     async def wait_for_turn(self) -> None:
         """Lets the calls that have waited for a connection be written before the caller's."""
-        if self._resuming:
-            self._resuming += 1
+        if self.resuming:
+            self.resuming += 1
             try:
                 await asyncio.sleep(0)
             finally:
-                self._resuming -= 1
+                self.resuming -= 1
 
     async def locate(self, key: Any) -> Address | None:
         """Returns the address of the primary that serves `key`."""
@@ -246,11 +246,11 @@ class NodeConnections:
         finally:
             del self._attempts[name]
             attempt.done.set()
-        self._resuming += 1
+        self.resuming += 1
         asyncio.get_running_loop().call_soon(self._on_resumed)  # The loop runs this right after it resumes the others.
 
     def _on_resumed(self) -> None:
-        self._resuming -= 1
+        self.resuming -= 1
 
 
 def slot_of(key: Any) -> int:

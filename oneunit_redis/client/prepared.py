@@ -48,6 +48,7 @@ class PreparedScript:
         nodes = self.by_loop.get(sync_loop() if sync else asyncio.get_running_loop())
         if not (
             nodes
+            and not nodes.resuming
             and script
             and (connection := nodes.ready(key))
             and script.sha in connection.scripts  # So `ExactlyOnce` has sent it here, after its checks of the server.

@@ -66,6 +66,10 @@ class Request:
         """Returns the key that decides the cluster node."""
         return commands.key_of(self.commands[self.commands[0][0] == "MULTI"])
 
+    def keeps_order(self) -> bool:
+        """Returns whether this is an exactly-once script, such as an add, which must not pass an earlier one."""
+        return bool(self.receipt or (self.script and self.script.with_receipt))
+
     def safe_to_repeat(self) -> bool:
         """Returns whether a second run would leave the same data and give the same reply."""
         return commands.idempotent_batch(self.commands) if self.idempotent is None else self.idempotent

@@ -187,6 +187,7 @@ class Transport:
             nodes is None
             or request.exclusive
             or request.node
+            or (nodes.resuming and request.keeps_order())
             or (connection := nodes.ready(request.key() if self.clustered else None)) is None
         ):
             return await on_loop(self._send_slowly(request, started))
@@ -207,7 +208,9 @@ class Transport:
         return reply
 
     async def _send_slowly(self, request: Request, started: float) -> Any:
-        await (nodes := self.connections()).wait_for_turn()
+        nodes = self.connections()
+        if request.keeps_order():
+            await nodes.wait_for_turn()
         return await RetryingRequest(request, self._packer, nodes, started).run()
 
     @needs_loop
