@@ -14,7 +14,7 @@ from structlog.contextvars import bound_contextvars
 
 import oneunit_redis
 from oneunit_redis import attach_queue_events, create_flow_producer, create_queue, create_worker, run_until_empty
-from oneunit_redis.queues import context, names, scripts
+from oneunit_redis.queues import log_context, names, scripts
 from oneunit_redis.queues.backend import Backend
 from oneunit_redis.queues.scheduler import JobScheduler
 from tests.queues.worker.rig import stock_worker
@@ -61,8 +61,8 @@ def test_the_private_names_that_we_use_are_unchanged():
 
 def test_the_variable_that_we_set_is_the_one_that_structlog_binds():
     with bound_contextvars(correlation_id="a"):
-        assert context.CORRELATION_ID.get() == "a"
-    assert context.CORRELATION_ID.get() is ...
+        assert log_context.CORRELATION_ID.get() == "a"
+    assert log_context.CORRELATION_ID.get() is ...
 
 
 @pytest.mark.parametrize(
