@@ -244,13 +244,16 @@ async def test_adds_and_bulks_keep_their_order_on_a_new_connection(anywhere, own
     assert await waiting_data(anywhere) == list(range(150))
 
 
+@pytest.mark.parametrize("any_url", ["single", "sentinel", "cluster"], indirect=True)
 @pytest.mark.parametrize("each_turn", [1, 30])
 async def test_adds_that_start_while_the_connection_opens_keep_their_order(any_url, own, each_turn):
     for name in ("{a}", "{b}", "{c}", "{d}"):
         queue, adds = own(create_queue(name, any_url)), []
-        while not (adds and adds[0].done()) and len(adds) < 3000:
+        for _ in range(150):
             adds += [asyncio.create_task(queue.add("send")) for _ in range(each_turn)]
-            await asyncio.sleep(0 if len(adds) < 500 or len(adds) % 7 else 0.001)
+            await asyncio.sleep(0)
+            if adds[0].done():
+                break
         assert [int(job.id) for job in await asyncio.gather(*adds)] == list(range(1, len(adds) + 1))
 
 
