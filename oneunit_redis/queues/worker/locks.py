@@ -32,7 +32,8 @@ async def renew(backend: Backend, jobs: Sequence[Job], lock_ms: int) -> list[Job
     lost = []
     for page in batched(jobs, _PAGE):
         now = time.monotonic()
-        lapsed = [now - job._locked_at >= lock_ms / 1000 for job in page]
+        locked_at = [job._locked_at for job in page]  # Another renewal may change these while this one waits.
+        lapsed = [now - each >= lock_ms / 1000 for each in locked_at]
         locks = [(job.id, job.token, was and str(job.attemptsStarted)) for job, was in zip(page, lapsed, strict=True)]
         missing = set(await backend.run("renew", (lock_ms, pack(locks))))
         lapsed_before = time.monotonic() - lock_ms / 1000
@@ -40,7 +41,7 @@ async def renew(backend: Backend, jobs: Sequence[Job], lock_ms: int) -> list[Job
             if index not in missing:
                 job._locked_at = now
             # A lock that ran out while this call waited for Redis is taken back by another call.
-            elif lapsed[index] or job._locked_at > lapsed_before or await renew(backend, [job], lock_ms):
+            elif lapsed[index] or locked_at[index] > lapsed_before or await renew(backend, [job], lock_ms):
                 lost.append(job)
     return lost
 

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 import redis.asyncio
@@ -11,6 +12,7 @@ from oneunit_redis import ServerFullError
 from oneunit_redis.queues import finish_and_claim
 from oneunit_redis.queues.scripts import script
 from oneunit_redis.queues.worker import rejected_outcomes
+from oneunit_redis.queues.worker.locks import renew
 from oneunit_redis.queues.worker.stalled import StalledChecker
 from tests.queues.worker.rig import SHORT_LOCKS, Gate, Rig, echo, stays
 from tests.support.servers import Cluster, SentinelGroup
@@ -312,3 +314,25 @@ async def test_each_job_runs_once_through_a_slot_migration_and_a_cluster_failove
     rig = Rig(cluster.url, own, "{q}")
     runs = await _through(rig, lambda: cluster.migrate("{q}", pause=0.5), lambda: cluster.failover("{q}"))
     assert len(runs) == 401 and set(runs.values()) == {1}
+
+
+async def test_a_lock_that_another_renewal_takes_back_meanwhile_is_not_lost(rig, raw):
+    await rig.add()
+    rig.worker(gate := Gate(), lock_duration=600)
+    await rig.told("active")
+    job, lock_ms = rig.heard["active"][0][0], 600_000
+    job._locked_at = time.monotonic() - 599.8
+
+    async def run_as_the_lock_expires(*args):
+        backend.run = job.backend.run
+        await asyncio.sleep(0.25)
+        await raw.delete("bull:q:1:lock")
+        reply = await backend.run(*args)
+        job._locked_at = time.monotonic() - 601  # The worker's first stalled check may have renewed it meanwhile.
+        assert await renew(backend, [job], lock_ms) == []
+        return reply
+
+    backend = SimpleNamespace(run=run_as_the_lock_expires)
+    assert await renew(backend, [job], lock_ms) == []
+    gate.open()
+    await rig.told("completed")
