@@ -27,8 +27,8 @@ _BUSY = 0.9
 """The share of a call's time for which the loop's thread must have been running, to have had none to spare."""
 _BATCH_BYTES = 512 * 1024
 
-_Key: TypeAlias = asyncio.AbstractEventLoop | tuple[asyncio.AbstractEventLoop, tuple[Hashable, ...]]
-"""An event loop, with the arguments that the writes of one call have in common if there are any."""
+_Key: TypeAlias = tuple[asyncio.AbstractEventLoop, tuple[Hashable, ...]]
+"""An event loop, and the arguments that the writes of one call have in common."""
 
 
 @dataclass(slots=True)
@@ -80,16 +80,16 @@ class SharedWrites(Generic[_Item, _Result]):
         """Writes an item of `size` bytes. The caller must await this immediately. Cancelling stops no sent item.
 
         Only items with equal `args` share a call. Unless `alone`, even a lone item waits for the loop's next turn.
-        A `costly` item is one whose calls keep Redis busier than Python. A batch that it opens is a large one.
+        A `costly` item is one whose calls keep Redis busier than Python. A burst of such items gets large batches.
         """
         if is_sync():
             return self._write_alone(None, (item,), args)
-        loop = asyncio.get_running_loop()
-        if (calls := self._calls.get(key := (loop, args) if args else loop)) is None:
+        key = (loop := asyncio.get_running_loop(), args)
+        if (calls := self._calls.get(key)) is None:
             if alone:
                 return self._write_alone(key, (item,), args)
             calls = self._calls[key] = _Calls()
-        batch = calls.open_batch or self._open_batch(key, calls, args, costly)
+        batch = calls.open_batch or self._open_batch(key, calls, costly)
         batch.items.append(item)
         batch.results.append(result := loop.create_future())
         batch.size += size
@@ -103,7 +103,7 @@ class SharedWrites(Generic[_Item, _Result]):
 
     async def in_order(self, write: Callable[[], Awaitable[_T]]) -> _T:
         """Runs a write that shares no call, after the earlier items with no `args` have reached the socket."""
-        key = asyncio.get_running_loop()
+        key = (asyncio.get_running_loop(), ())
         calls = self._calls.setdefault(key, _Calls())
         calls.count += 1
         calls.unsent += 1
@@ -117,7 +117,7 @@ class SharedWrites(Generic[_Item, _Result]):
 
     async def drain(self) -> None:
         """Waits for the running loop's writes that have no `args`."""
-        if calls := self._calls.get(asyncio.get_running_loop()):
+        if calls := self._calls.get((asyncio.get_running_loop(), ())):
             calls.all_ended = calls.all_ended or asyncio.Event()
             await calls.all_ended.wait()
 
@@ -135,11 +135,12 @@ class SharedWrites(Generic[_Item, _Result]):
                 self._end_call(key, calls, first_try)
         return _result_at(0, results)
 
-    def _open_batch(self, key: _Key, calls: _Calls, args: tuple[Hashable, ...], costly: bool) -> _Batch:
+    def _open_batch(self, key: _Key, calls: _Calls, costly: bool) -> _Batch:
         is_large = calls.count > 1 and (costly or self._was_busy)  # The first batch of a burst is always small.
         batch = calls.open_batch = _Batch(_LARGE_BATCH if is_large else _SMALL_BATCH)
         calls.count += 1
         calls.unsent += 1
+        _, args = key
         self._tasks.add(task := start_task(self._write_batch(batch, calls, args), name="oneunit-redis write"))
         # A callback runs even for a task that was cancelled before it started.
         task.add_done_callback(partial(self._end_batch, key, calls, batch))

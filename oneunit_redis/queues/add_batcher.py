@@ -29,6 +29,7 @@ class AddBatcher:
 
     def add(self, job: EncodedJob, look_for_transaction: bool = True) -> Awaitable[Job]:
         """Adds a job. The caller must await this immediately, and gets the stored job or that job's own error."""
+        # `uses_django` goes first only to spare a Python call for each add in a process without Django.
         if uses_django() and look_for_transaction and may_be_in_transaction():
             return self._add_on_commit(job)
         # An add that went alone would await `before_next_script`, and a later add could reach Redis first.
