@@ -91,7 +91,8 @@ class SharedWrites(Generic[_Item, _Result]):
             calls = self._calls[key] = _Calls()
         batch = calls.open_batch or self._open_batch(key, calls, costly)
         batch.items.append(item)
-        batch.results.append(result := loop.create_future())
+        result: asyncio.Future[_Result] = asyncio.Future(loop=loop)
+        batch.results.append(result)
         batch.size += size
         batch.room -= 1
         if not batch.room or batch.size >= _BATCH_BYTES:

@@ -20,13 +20,14 @@ def add_on_commit(
     transaction: Transaction,
 ) -> list[Job]:
     """Returns the jobs with their ids, and stores them all or none after the commit."""
-    jobs = [*map(_with_id, jobs)]
+    for each in jobs:
+        _give_id(each)
     write_on_commit(transaction, transport, partial(write, jobs, None, True), {each.job.id for each in jobs})
     return [each.job for each in jobs]
 
 
-def _with_id(encoded: EncodedJob) -> EncodedJob:
+def _give_id(encoded: EncodedJob) -> None:
     """Gives a job a UUID unless it has an id, since the caller needs one before Redis could number the job."""
     job_id = encoded.job.id = encoded.options.job_id or str(uuid4())
     lua_table = {**encoded.options.lua_table, "id": job_id}
-    return replace(encoded, options=encoded.options._replace(job_id=job_id, lua_table=lua_table))
+    encoded.options = replace(encoded.options, job_id=job_id, lua_table=lua_table)

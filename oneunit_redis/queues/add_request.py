@@ -43,13 +43,14 @@ def to_series(jobs: Sequence[EncodedJob]) -> tuple[list[dict[str, Any]], list[An
     last_table = last_ungrouped = None
     for each in jobs:
         if each.options is not last_ungrouped:
-            table, fields, _, _, group = options = each.options
+            options = each.options
+            table, group = options.lua_table, options.group
             if table is not last_table:
                 all_series.append({**table, "groups": [], "jsons": []} if group else {**table})
                 starts.append(len(values))
             if group:
                 all_series[-1]["groups"].append(group)
-                all_series[-1]["jsons"].append(fields[b"opts"])
+                all_series[-1]["jsons"].append(options.fields[b"opts"])
             last_table, last_ungrouped = table, None if group else options
         values += each.job.name, each.data
     for series, (start, end) in zip(all_series, pairwise((*starts, len(values))), strict=True):

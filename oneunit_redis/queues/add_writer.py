@@ -66,6 +66,7 @@ class AddWriter:
         After an `OutcomeUnknownError`, `retry()` returns the same list.
         """
         results: list[Any] | None = None
+        reply: Any = None
         try:
             # A guard must run in the same call as the whole of the write.
             if all_or_nothing and guard is None and staging.is_large(jobs):
@@ -92,7 +93,8 @@ class AddWriter:
             await self._after_flow(jobs)
             return results
         backend, count = self._backend, len(jobs)
-        if options.group or (count > 1 and any(map(_group_of, jobs))):
+        # The reply is a string only if the jobs all have a group, or none has.
+        if options.group or (type(reply) is not str and any(map(_group_of, jobs))):
             backend.releaser.start()
         if backend.sweeper.is_due(count, count * len(data)):
             await backend.sweeper.sweep()

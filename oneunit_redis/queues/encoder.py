@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import orjson
 from bullmq.job import optsEncodeMap
@@ -26,14 +26,14 @@ from oneunit_redis.queues.job_options import (
 from oneunit_redis.queues.retention import MARK
 from oneunit_redis.runtime.cache import BoundedCache
 
-_new_object, _new_tuple = object.__new__, tuple.__new__
-"""These make an object or a named tuple in half the time that a call of its class takes."""
+_new_object = object.__new__
 _EMPTY: Mapping[str, Any] = {}
 _ANY_GROUP = {"id": "any"}
 _LESS_USUAL = frozenset({"lifo", "parent", "deduplication", "timestamp", "replaceFinished"})
 
 
-class EncodedOptions(NamedTuple):
+@dataclass(slots=True)
+class EncodedOptions:
     """A job's options in the forms that an add needs. Jobs with the same options share one of these."""
 
     lua_table: Mapping[str, Any]
@@ -46,9 +46,12 @@ class EncodedOptions(NamedTuple):
     """The group's id. Jobs whose options differ only in this share one `lua_table`, which leaves it out."""
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, init=False)
 class EncodedJob:
-    """A job that is ready to send. `job` is what the caller gets back, once it has been given its id."""
+    """A job that is ready to send. `job` is what the caller gets back, once it has been given its id.
+
+    Every add makes one, so it has no `__init__` to run.
+    """
 
     job: Job
     options: EncodedOptions
@@ -85,7 +88,7 @@ class JobEncoder:
         job = _new_object(Job)
         job.queue, job._stored = queue, options.fields
         job.name, job.data = name, data
-        ready = _new_object(EncodedJob)
+        ready = EncodedJob()
         ready.job, ready.options, ready.data = job, options, encoded
         return ready
 
@@ -98,9 +101,9 @@ class JobEncoder:
         last_options, shared = self._last_in_flow
         if options != last_options:
             self._last_in_flow = options, (shared := self._encode_options(options))
-        lua_table, fields, _, size_limit, group = shared
-        lua_table = {**lua_table, "id": job_id, "queue": self._queue.backend.base, "hasChildren": has_children}
-        return self.encode(name, data, None, _new_tuple(EncodedOptions, (lua_table, fields, job_id, size_limit, group)))
+        lua_table = {**shared.lua_table, "id": job_id, "queue": self._queue.backend.base, "hasChildren": has_children}
+        own = EncodedOptions(lua_table, shared.fields, job_id, shared.size_limit, shared.group)
+        return self.encode(name, data, None, own)
 
     def _load_defaults(self) -> None:
         """Checks the queue's default options, which its user may have changed, and forgets what came from others."""
@@ -168,9 +171,9 @@ class JobEncoder:
 
 def _in_group(options: EncodedOptions, group_id: str) -> EncodedOptions:
     """Returns the same options for a job of the group `group_id`."""
-    lua_table, fields, job_id, size_limit, _ = options
+    lua_table = options.lua_table
     stored = b'{"group":{"id":%b},%b' % (orjson.dumps(group_id), lua_table["json"][1:])
-    return _new_tuple(EncodedOptions, (lua_table, {**fields, b"opts": stored}, job_id, size_limit, group_id))
+    return EncodedOptions(lua_table, {**options.fields, b"opts": stored}, options.job_id, options.size_limit, group_id)
 
 
 def require_entry(entry: Any, keys: frozenset[str], what: str) -> None:

@@ -21,9 +21,10 @@ class _Provider:
         """Returns a false value only if the getter would find none. It becomes one lookup once `api` is imported."""
 
     def _look_for_getter(self) -> object:
+        if self._api not in sys.modules:
+            return False
         api, name, variable = self._api, self._getter_name, self._variable
-        # Another thread may still be importing the module.
-        if not (api in sys.modules and (getter := getattr(sys.modules[api], name, None))):
+        if not (getter := getattr(sys.modules[api], name, None)):  # Another thread may still be importing the module.
             return False
         self.may_be_set = lambda: True
         if variable not in getattr(getattr(getter, "__code__", None), "co_names", ()):
