@@ -9,7 +9,7 @@ import orjson
 from bullmq.job import optsEncodeMap
 
 from oneunit_redis.codec import compact_copy, dumps
-from oneunit_redis.errors import InvalidOptionError, InvalidPayloadError
+from oneunit_redis.errors import InvalidOptionError
 from oneunit_redis.options import known, text
 from oneunit_redis.queues import names
 from oneunit_redis.queues.group_limits import MAX_ID_LENGTH
@@ -28,6 +28,7 @@ from oneunit_redis.runtime.cache import BoundedCache
 
 _new_object = object.__new__
 _EMPTY: Mapping[str, Any] = {}
+_NOT_CACHED = None, None
 _ANY_GROUP = {"id": "any"}
 _LESS_USUAL = frozenset({"lifo", "parent", "deduplication", "timestamp", "replaceFinished"})
 
@@ -63,7 +64,8 @@ class JobEncoder:
 
     def __init__(self, queue: Any) -> None:
         self._queue = queue
-        self._cache: BoundedCache[bytes, EncodedOptions] = BoundedCache(256)
+        self._cache: BoundedCache[bytes, tuple[object, EncodedOptions]] = BoundedCache(256)
+        """Options as they were given and as they are encoded, by their JSON."""
         self._last_in_flow: tuple[Mapping[str, Any], EncodedOptions]
         """The options of a flow's last job, and their encoding. Its siblings usually have the same."""
         self._load_defaults()
@@ -131,11 +133,13 @@ class JobEncoder:
 
     def _cached_as_given(self, opts: dict[str, Any]) -> EncodedOptions:
         try:
-            key = dumps(opts)
-        except InvalidPayloadError:  # A timedelta, or a value that the check will name.
+            key = orjson.dumps(opts)
+        except TypeError:  # A timedelta, or a value that the check will name.
             return self._encode_options(job_options(opts))
-        if not (encoded := self._cache.get(key)):
-            encoded = self._cache[key] = self._encode_options(job_options(opts))
+        cached_opts, encoded = self._cache.get(key, _NOT_CACHED)
+        if not encoded or opts != cached_opts:  # A wrong value, such as a UUID, may have the JSON of a right one.
+            encoded = self._encode_options(job_options(opts))
+            self._cache[compact_copy(key)] = orjson.loads(key), encoded
         return encoded
 
     def _encode_options(self, given: Mapping[str, Any]) -> EncodedOptions:

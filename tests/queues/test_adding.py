@@ -2,7 +2,8 @@ import asyncio
 import itertools
 import json
 import time
-from datetime import timedelta
+from datetime import date, timedelta
+from uuid import UUID
 
 import pytest
 import structlog
@@ -505,3 +506,21 @@ async def test_default_jobs_and_flows_trim_no_history_when_node_ends_them(mail, 
     """
     await run_node(work, url)
     assert await raw.zcard("bull:mail:completed") == 302
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"correlationId": str(UUID(int=7))}, {"correlationId": UUID(int=7)}),
+        ({"context": {"day": "2020-01-02"}}, {"context": {"day": date(2020, 1, 2)}}),
+        ({"context": {"1": "one"}}, {"context": {1: "one"}}),
+        ({"delay": None}, {"delay": float("nan")}),
+        ({"attempts": 1}, {"attempts": True}),
+    ],
+)
+async def test_options_are_refused_even_after_others_with_the_same_json(mail, good, bad):
+    await mail.add("send", opts=good)
+    with pytest.raises(InvalidOptionError):
+        await mail.add("send", opts=bad)
+    await mail.add("send", opts=good)
+    assert await mail.count() == 2
