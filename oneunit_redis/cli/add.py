@@ -15,7 +15,7 @@ from oneunit_redis.errors import InvalidOptionError, OneunitRedisError, OutcomeU
 from oneunit_redis.options import text
 from oneunit_redis.queues.encoder import JobEncoder, require_entry
 from oneunit_redis.queues.job import Job
-from oneunit_redis.queues.job_options import job_options
+from oneunit_redis.queues.job_options import job_options, over_defaults
 from oneunit_redis.queues.names import DEFAULT_PREFIX
 from oneunit_redis.queues.queue import ENTRY_KEYS, Queue, create_queue
 from oneunit_redis.queues.types import BulkJob
@@ -91,7 +91,8 @@ def _job(value: Any, options: Any) -> BulkJob:
         raise InvalidOptionError('it must be {"name": ..., "data": ...}. If each line is only data, give a NAME')
     require_entry(value, ENTRY_KEYS, "job")
     own = job_options(with_integers(value.get("opts")), "opts")
-    return BulkJob(name=text(value["name"], "the job's name"), data=value.get("data"), opts=options | own)
+    merged: Any = over_defaults(options, own)
+    return BulkJob(name=text(value["name"], "the job's name"), data=value.get("data"), opts=merged)
 
 
 async def _add_all(queue: Queue, jobs: dict[int, BulkJob]) -> tuple[list[str], int]:

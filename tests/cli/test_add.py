@@ -142,3 +142,9 @@ async def test_an_empty_name_and_an_argument_in_another_encoding_are_refused(cli
     assert [(result.status, "must not be empty" in result.err) for result in results] == [(2, True)] * 3
     result = await cli("add", "mail", "send", '"caf\udce9"')  # This is how Python reads Latin-1 from a UTF-8 shell.
     assert (result.status, "not UTF-8" in result.err, await raw.dbsize()) == (2, True, 0)
+
+
+async def test_a_lines_context_adds_to_the_one_for_all_lines(add, mail):
+    line = '{"name": "send", "opts": {"context": {"tenant": "acme"}}}'
+    assert (await add(line, "--opts", '{"context": {"region": "eu", "tenant": "none"}}')).status == 0
+    assert (await mail.getJob("1")).opts["context"] == {"region": "eu", "tenant": "acme"}
