@@ -1,5 +1,6 @@
 """Reads a queue's event stream in pages that are bounded in bytes."""
 
+import asyncio
 import re
 from typing import NamedTuple, TypeAlias
 
@@ -13,6 +14,8 @@ Entry: TypeAlias = tuple[bytes, list[bytes]]
 PAGE_BYTES = 4 * 1024 * 1024
 _PAGE_EVENTS = 20_000
 """The most events in a page. It is more than a stream holds by default, so a reader keeps up with a large bulk add."""
+_UNMEASURED_MS = 50
+"""A page may also hold the events of this many milliseconds that followed those known to be small."""
 _EVENT_ID = re.compile(r"[0-9]{1,19}(-[0-9]{1,19})?")
 
 
@@ -27,6 +30,8 @@ class EventPage(NamedTuple):
     entries: list[Entry]
     from_head: bool
     """Whether the stream has nothing at or before the id that the page follows."""
+    small_until: bytes | None = None
+    """The stream's newest id, if the whole stream was small enough for one page."""
 
 
 def position(event_id: str | bytes) -> Position:
@@ -38,12 +43,24 @@ def position(event_id: str | bytes) -> Position:
     return Position(int(millisecond), int(sequence or 0))
 
 
-async def read_page(backend: Backend, after: bytes, max_bytes: int = PAGE_BYTES) -> EventPage:
-    """Returns the events that follow `after`, up to about `max_bytes`. The page is empty only if there are none."""
-    from_head, *entries = await backend.run("read_events", (after, max_bytes), decode=False)
-    if not entries:
-        entries = [await backend.call("XRANGE", "events", b"(" + after, "+", "COUNT", _PAGE_EVENTS, decode=False)]
-    return EventPage(entries[0], bool(from_head))
+async def read_page(
+    backend: Backend, after: bytes, max_bytes: int = PAGE_BYTES, small_until: bytes | None = None
+) -> EventPage:
+    """Returns the events that follow `after`, up to about `max_bytes`.
+
+    It measures the stream and then reads it, and the page is empty only if there are no such events.
+    If the events up to the id `small_until` are known to be small, it does both in one round trip. The page may then
+    stop short of the newest event, and even be empty.
+    """
+    measuring = backend.run("read_events", (after, max_bytes), decode=False)
+    if small_until:
+        reply, read_early = await asyncio.gather(measuring, _read_range(backend, after, small_until))
+    else:
+        reply, read_early = await measuring, None
+    from_head, entries, newest = reply
+    if newest:
+        entries = await _read_range(backend, after, newest) if read_early is None else read_early
+    return EventPage(entries, bool(from_head), newest)
 
 
 async def read_event(backend: Backend, event_id: bytes) -> Entry | None:
@@ -56,3 +73,11 @@ async def last_event_id(backend: Backend) -> bytes:
     """Returns the id of the newest event, or "0-0" if the stream is empty."""
     newest = await backend.call("XREVRANGE", "events", "+", "-", "COUNT", 1, decode=False)
     return newest[0][0] if newest else b"0-0"
+
+
+async def _read_range(backend: Backend, after: bytes, small_until: bytes) -> list[Entry]:
+    end = position(small_until).millisecond + _UNMEASURED_MS
+    entries: list[Entry] = await backend.call(
+        "XRANGE", "events", b"(" + after, end, "COUNT", _PAGE_EVENTS, decode=False
+    )
+    return entries

@@ -7,7 +7,7 @@ one slot, so there each slot has an XREAD of its own.
 import asyncio
 import os
 from bisect import bisect_right
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Hashable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +20,8 @@ from oneunit_redis.client.nodes import slot_of
 from oneunit_redis.client.transport import Transport
 from oneunit_redis.log import Log
 from oneunit_redis.queues.backend import Backend
-from oneunit_redis.queues.event_pages import PAGE_BYTES, Entry, EventPage, position, read_page
+from oneunit_redis.queues.event_backlog import FEW_EVENTS, Backlog
+from oneunit_redis.queues.event_pages import PAGE_BYTES, Entry, EventPage, position
 from oneunit_redis.runtime.backoff import keep_trying
 from oneunit_redis.runtime.tasks import start_task
 
@@ -28,8 +29,6 @@ FROM_THE_OLDEST = b"0"
 """The position of a reader that starts at the oldest event. "0-0" is that of one which found the stream empty."""
 
 _BLOCK_MS = 5000
-_XREAD_COUNT = 10
-"""XREAD cannot be bounded in bytes, so it takes few events. A stream that has this many is read with `read_page`."""
 _REST = 0.02
 """Seconds between reads while no subscription is urgent. A busy queue would otherwise wake its reader for each job."""
 
@@ -46,6 +45,8 @@ class Subscription:
     """Gets the ids on either side of events that Redis trimmed before they were read."""
     on_error: Callable[[Exception], object] = lambda error: None
     is_urgent: Callable[[], object] = lambda: True
+    replays: bool = False
+    """Whether `after` may be far back in the stream."""
 
     @property
     def stream(self) -> bytes:
@@ -137,6 +138,7 @@ class _ReadGroup:
         self._split = split
         self._reading: dict[bytes, bytes] = {}
         """The position from which the read in progress takes each stream."""
+        self._backlogs: dict[bytes, Backlog] = {}
         self._blocked: asyncio.Timeout | None = None
         self._task = start_task(self._run(first.log), name="oneunit-redis events")
 
@@ -146,6 +148,7 @@ class _ReadGroup:
     def add(self, subscription: Subscription) -> None:
         """Adds a subscription, and interrupts the blocked read unless that will return all that it needs."""
         self.subscriptions[subscription] = None
+        self._backlogs.setdefault(subscription.stream, Backlog()).may_be_large |= subscription.replays
         reading_from = self._reading.get(subscription.stream)
         covered = reading_from is not None and position(reading_from) <= position(subscription.after)
         if self._blocked and not covered and not self._blocked.expired():
@@ -164,42 +167,62 @@ class _ReadGroup:
         try:
             while True:
                 await keep_trying(self._read, log, "events.error", self._report)
-                if not any(each.is_urgent() for each in self.subscriptions):
+                if not self._is_urgent():
                     await asyncio.sleep(_REST)
         finally:
+            for backlog in self._backlogs.values():
+                backlog.cancel()
             await self._blocking.close(final=True)
 
     def _report(self, error: Exception) -> None:
         for each in list(self.subscriptions):
             each.on_error(error)
 
+    def _is_urgent(self) -> bool:
+        return any(each.is_urgent() for each in self.subscriptions)
+
     async def _read(self) -> None:
+        """Reads every stream once: a page of each that is behind, and the others with one XREAD."""
+        backends = {each.stream: each.backend for each in self.subscriptions}
+        for stream in self._backlogs.keys() - backends.keys():
+            self._backlogs.pop(stream).cancel()
+        self._note_positions()
+        if not (behind := [stream for stream in backends if self._backlogs[stream].is_behind]):
+            await self._read_new(self._wait_for_events)
+            return
+
+        async def catch_up(stream: bytes) -> None:
+            backlog, max_bytes = self._backlogs[stream], PAGE_BYTES // len(behind)
+            page = await backlog.next_page(backends[stream], self._reading[stream], max_bytes, self._is_urgent())
+            self._deliver(stream, page)
+
+        reads = [*map(catch_up, behind)]
+        if others := backends.keys() - behind:
+            reads.append(self._read_new(lambda: self._xread(self._transport, others)))
+        for outcome in await asyncio.gather(*reads, return_exceptions=True):
+            if outcome:
+                raise outcome
+
+    async def _read_new(self, xread: Callable[[], Awaitable[Any]]) -> None:
+        """Delivers the events of an XREAD, but leaves each stream that may have more to be read in pages."""
         try:
-            replies = await self._wait_for_events()
+            replies = await xread()
         except redis.exceptions.ResponseError as error:
             if len(self.streams()) > 1 and await self._split(self, error):
                 return
             raise
-        backends = {each.stream: each.backend for each in self.subscriptions}
-        behind = []
         for stream, entries in replies or ():
-            if len(entries) < _XREAD_COUNT:
+            if len(entries) < FEW_EVENTS:
                 self._deliver(stream, EventPage(entries, False))
-            elif stream in backends:
-                behind.append(stream)
-
-        async def catch_up(stream: bytes) -> None:
-            self._deliver(stream, await read_page(backends[stream], self._reading[stream], PAGE_BYTES // len(behind)))
-
-        for outcome in await asyncio.gather(*map(catch_up, behind), return_exceptions=True):
-            if outcome:
-                raise outcome
+            else:
+                backlog = self._backlogs[stream]
+                backlog.is_behind, backlog.small_until = True, entries[-1][0]
 
     async def _wait_for_events(self) -> Any:
         self._blocked = blocked = asyncio.timeout(None)
         try:
             async with blocked:
-                return await self._xread(self._blocking, "BLOCK", _BLOCK_MS)
+                return await self._xread(self._blocking, self._reading, "BLOCK", _BLOCK_MS)
         except TimeoutError:
             if not blocked.expired():
                 raise
@@ -207,16 +230,21 @@ class _ReadGroup:
             self._blocked = None
         # An interruption costs a new connection. This read cannot be interrupted, so a flow of new subscriptions
         # cannot keep the others from their events.
-        return await self._xread(self._transport)
+        self._note_positions()
+        return await self._xread(self._transport, self._reading)
 
-    def _xread(self, transport: Transport, *options: object) -> Any:
+    def _note_positions(self) -> None:
+        """Makes the next read take each stream from the position of its subscription that is furthest behind."""
         reading: dict[bytes, bytes] = {}
         self._reading = reading
         for each in self.subscriptions:
             known = reading.get(each.stream)
             reading[each.stream] = min(known, each.after, key=position) if known else each.after
-        command = ("XREAD", "COUNT", _XREAD_COUNT, *options, "STREAMS", *reading, *reading.values())
-        return transport.call(*command, decode=False)
+
+    async def _xread(self, transport: Transport, streams: Collection[bytes], *options: object) -> Any:
+        positions = map(self._reading.get, streams)
+        command = ("XREAD", "COUNT", FEW_EVENTS, *options, "STREAMS", *streams, *positions)
+        return await transport.call(*command, decode=False)
 
     def _deliver(self, stream: bytes, page: EventPage) -> None:
         start = self._reading[stream]

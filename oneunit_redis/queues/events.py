@@ -200,7 +200,7 @@ class QueueEvents(FactoryMade, Emitter, Resource, HasSync, bullmq.QueueEvents):
 
     def _open(self, start: bytes | None) -> None:
         self.running = self.closing = self.closed = self._started = False
-        self._last_id = start
+        self._last_id, self._replays = start, start is not None
         self._closers: set[Callable[[], object]] = set()
         self._streams.retain(self)
         self._queue_hooks.append(self._before_script)
@@ -312,6 +312,7 @@ class QueueEvents(FactoryMade, Emitter, Resource, HasSync, bullmq.QueueEvents):
                 on_gap=self._log_gap,
                 on_error=report,
                 is_urgent=lambda: self._wanted,
+                replays=self._replays,
             )
             async with self._streams.subscribed(subscription):
                 await asyncio.Event().wait()

@@ -8,7 +8,7 @@ import pytest
 from oneunit_redis import attach_queue_events, create_client, create_queue, run_until_empty
 from oneunit_redis.queues.event_pages import PAGE_BYTES
 from tests.queues.test_events import echo, heard
-from tests.support.waiting import Recorder, eventually
+from tests.support.waiting import Recorder, eventually, wait_until
 
 
 async def test_a_hundred_readers_on_one_client_need_three_connections(proxy, own):
@@ -95,6 +95,50 @@ async def test_a_reader_takes_a_stream_of_large_results_in_bounded_pages(start_s
     await eventually(lambda: len(ids) == 3150, 30)
     assert ids == list(range(3150))
     assert len(await events.wait_for("3149", 30)) == 200_000
+
+
+async def test_a_reader_that_is_behind_has_its_next_page_on_the_way_while_its_listeners_run(start_server, own):
+    server, ranges = start_server(), []
+    events = own(attach_queue_events("mail", connection=server.url, log_jobs=False))
+    await events.ready()
+
+    def count_ranges():
+        return server.admin.info("commandstats")["cmdstat_xrange"]["calls"]
+
+    def block_the_loop(*_):
+        wait_until(lambda: count_ranges() > 3)
+        ranges.append(count_ranges())
+
+    pipeline = server.admin.pipeline()
+    for n in range(100):
+        pipeline.xadd("bull:mail:events", {"event": "added", "jobId": n}, id=f"1-{n}")
+    pipeline.execute()
+    events.once("added", block_the_loop)
+    await eventually(lambda: ranges, 30)
+    assert ranges == [4]  # Each page takes two: one looks for a gap, and one reads.
+
+
+@pytest.mark.parametrize("seed", range(3))
+async def test_a_live_reader_gets_each_event_once_as_bursts_change_in_size_and_pace(start_server, own, seed):
+    server = start_server("--client-output-buffer-limit", "normal", 2 * PAGE_BYTES, 0, 0)
+    dice, log, millisecond, count = random.Random(seed), Recorder(), 1, 0
+    events = own(attach_queue_events("mail", connection=server.url, log_jobs=False, logger=log))
+    record = heard(events, "added")
+    await events.ready()
+
+    for sizes in [[1] * dice.choice([1, 9, 10, 11, 300]) for _ in range(12)] + [[1] * 20 + [200_000] * 100, [1] * 50]:
+        pipeline = server.admin.pipeline()
+        for size in sizes:
+            millisecond += dice.choice([1, 2, 49, 50, 51, 5000])
+            fields = {"event": "added", "jobId": count, "name": "x" * size}
+            pipeline.xadd("bull:mail:events", fields, id=f"{millisecond}-0")
+            count += 1
+        pipeline.execute()
+        await asyncio.sleep(dice.choice([0, 0.005]))
+
+    await eventually(lambda: len(record) >= count, 30)
+    assert [int(args["jobId"]) for _, args in record] == list(range(count))
+    assert log.events("error") == log.events("warning") == []
 
 
 async def test_many_large_results_are_read_in_bounded_pages(start_server, own):
