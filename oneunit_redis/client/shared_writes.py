@@ -1,7 +1,6 @@
 """Lets writes that are made at the same time share one script call, and keeps them in order."""
 
 import asyncio
-import copy
 import time
 from collections.abc import Awaitable, Callable, Hashable, Sequence
 from contextlib import suppress
@@ -9,9 +8,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from oneunit_redis.client.item_results import CANCELLED, error_for_each, result_at
 from oneunit_redis.client.prepared import FirstTry
 from oneunit_redis.client.receipts import map_retry
+from oneunit_redis.client.thread_writes import SendNow, WriteItems, thread_writes_on
 from oneunit_redis.errors import OutcomeUnknownError
+from oneunit_redis.runtime.background import sync_loop
 from oneunit_redis.runtime.sync import is_sync
 from oneunit_redis.runtime.tasks import start_task
 
@@ -57,17 +59,15 @@ class _Calls:
 class SharedWrites(Generic[_Item, _Result]):
     """Sends a lone item at once. Those that arrive while another is in flight go together in batches.
 
-    A batch is sent as soon as it is full, or else on the loop's next turn. A sync call blocks in the transport, so it
-    shares nothing.
+    A batch is sent as soon as it is full, or else on the loop's next turn. A sync call blocks in the transport, and
+    shares a call only through `ThreadWrites`.
 
     `send_now(items, *args)` starts a call, or returns None if it cannot do so without waiting.
     `write(items, first_try, *args)` takes what that returned, and completes the call. It returns a result for each
     item, with an error in place of each refused one.
     """
 
-    def __init__(
-        self, send_now: Callable[..., FirstTry | None], write: Callable[..., Awaitable[Sequence[Any]]]
-    ) -> None:
+    def __init__(self, send_now: SendNow, write: WriteItems) -> None:
         self._send_now, self._write = send_now, write
         self._calls: dict[_Key, _Calls] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -83,7 +83,7 @@ class SharedWrites(Generic[_Item, _Result]):
         A `costly` item is one whose calls keep Redis busier than Python. A burst of such items gets large batches.
         """
         if is_sync():
-            return self._write_alone(None, (item,), args)
+            return self._write_from_thread(item, size, args)
         key = (loop := asyncio.get_running_loop(), args)
         if (calls := self._calls.get(key)) is None:
             if alone:
@@ -122,6 +122,16 @@ class SharedWrites(Generic[_Item, _Result]):
             calls.all_ended = calls.all_ended or asyncio.Event()
             await calls.all_ended.wait()
 
+    async def _write_from_thread(self, item: _Item, size: int, args: tuple[Hashable, ...]) -> Any:
+        threads = thread_writes_on(sync_loop())
+        threads.writers.append(None)
+        try:
+            if threads.should_share(size):
+                return threads.write(self._send_now, self._write, item, args)
+            return await self._write_alone(None, (item,), args)
+        finally:
+            threads.writers.pop()
+
     async def _write_alone(self, key: _Key | None, items: Sequence[_Item], args: tuple[Hashable, ...]) -> Any:
         first_try = self._send_now(items, *args)
         if key:
@@ -130,11 +140,11 @@ class SharedWrites(Generic[_Item, _Result]):
         try:
             results = await self._write(items, first_try, *args)
         except OutcomeUnknownError as error:
-            raise map_retry(error, partial(_result_at, 0)) from None
+            raise map_retry(error, partial(result_at, 0)) from None
         finally:
             if key:
                 self._end_call(key, calls, first_try)
-        return _result_at(0, results)
+        return result_at(0, results)
 
     def _open_batch(self, key: _Key, calls: _Calls, costly: bool) -> _Batch:
         is_large = calls.count > 1 and (costly or self._was_busy)  # The first batch of a burst is always small.
@@ -164,10 +174,8 @@ class SharedWrites(Generic[_Item, _Result]):
             if not batch.first_try:
                 self._send_batch(batch, calls, args)
             results = await self._write(batch.items, batch.first_try, *args) if batch.items else ()
-        except OutcomeUnknownError as error:
-            results = [map_retry(error, partial(_result_at, index)) for index in range(len(batch.items))]
         except Exception as error:
-            results = [copy.copy(error) for _ in batch.items]
+            results = error_for_each(error, len(batch.items))
         self._was_busy = time.thread_time() - began_on_cpu > _BUSY * (time.monotonic() - began)
         for future, result in zip(batch.results, results, strict=True):
             if future.done():
@@ -187,8 +195,7 @@ class SharedWrites(Generic[_Item, _Result]):
                 batch.first_try.close()
             for future in batch.results:
                 if not future.done():
-                    message = "The task that carried this write was cancelled. It may or may not have been stored"
-                    future.set_exception(OutcomeUnknownError(message))
+                    future.set_exception(OutcomeUnknownError(CANCELLED))
 
     def _end_call(self, key: _Key, calls: _Calls, first_try: FirstTry | None) -> None:
         calls.count -= 1
@@ -198,9 +205,3 @@ class SharedWrites(Generic[_Item, _Result]):
             del self._calls[key]
             if calls.all_ended:
                 calls.all_ended.set()
-
-
-def _result_at(index: int, results: Sequence[Any]) -> Any:
-    if isinstance(result := results[index], Exception):
-        raise result
-    return result

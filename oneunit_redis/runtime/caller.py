@@ -23,9 +23,5 @@ def in_handler() -> bool:
     return _HANDLER.get() is not None
 
 
-def running_loop() -> asyncio.AbstractEventLoop | None:
-    """Returns the event loop that runs on this thread, or None."""
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+"""Returns the event loop that runs on this thread, or None. asyncio exports this function, despite its name."""
