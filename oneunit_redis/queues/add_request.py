@@ -35,9 +35,12 @@ def require_bulk_size(count: int, size: int = 0) -> None:
         )
 
 
-def to_series(jobs: Sequence[EncodedJob]) -> tuple[list[dict[str, Any]], list[Any]]:
-    """Returns the options of each series of jobs that share theirs, and the name and the data of every job."""
-    all_series: list[dict[str, Any]] = []
+def to_series(jobs: Sequence[EncodedJob], refer_back: bool = False) -> tuple[list[Any], list[Any]]:
+    """Returns the options of each series of jobs that share theirs, and the name and the data of every job.
+
+    With `refer_back`, a series that repeats an earlier one is given as that one's position, which lua/add.lua takes.
+    """
+    all_series: list[Any] = []
     values: list[Any] = []
     starts: list[int] = []
     last_table = last_ungrouped = None
@@ -46,15 +49,18 @@ def to_series(jobs: Sequence[EncodedJob]) -> tuple[list[dict[str, Any]], list[An
             options = each.options
             table, group = options.lua_table, options.group
             if table is not last_table:
-                all_series.append({**table, "groups": [], "jsons": []} if group else {**table})
+                all_series.append({**table, "groups": [], "jsons": []} if group else table)
                 starts.append(len(values))
             if group:
                 all_series[-1]["groups"].append(group)
                 all_series[-1]["jsons"].append(options.fields[b"opts"])
             last_table, last_ungrouped = table, None if group else options
         values += each.job.name, each.data
-    for series, (start, end) in zip(all_series, pairwise((*starts, len(values))), strict=True):
-        series["count"] = (end - start) // 2
+    first_at: dict[tuple[int, int], int] = {}
+    for at, (start, end) in enumerate(pairwise((*starts, len(values)))):
+        series, count = all_series[at], (end - start) // 2
+        earlier = first_at.setdefault((id(series), count), at) if refer_back else at
+        all_series[at] = {**series, "count": count} if earlier == at else earlier + 1
     return all_series, values
 
 

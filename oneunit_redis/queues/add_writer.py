@@ -107,7 +107,7 @@ class AddWriter:
         return reply
 
     def _arguments(self, jobs: Sequence[EncodedJob], all_or_nothing: bool = False, guarded: bool = False) -> Args:
-        all_series, values = to_series(jobs)
+        all_series, values = to_series(jobs, refer_back=True)
         # A guard reads the reply of add_jobs.lua, so a guarded add never takes the plain path.
         plain = _NOT_PLAIN if guarded else self._plain_options(all_series)
         return pack((all_or_nothing, *self._settings, all_series)), *plain, *values

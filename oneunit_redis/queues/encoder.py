@@ -119,8 +119,13 @@ class JobEncoder:
 
     def _cached(self, opts: Any) -> EncodedOptions:
         """Returns the encoded options, from a cache. Their JSON is its key, which is quick and tells 1 from True."""
-        if type(opts) is not dict or "jobId" in opts:
+        if type(opts) is not dict:
             return self._encode_options(job_options(opts))
+        if "jobId" in opts:  # No two jobs have the same id, so only the other options are worth caching.
+            others = opts.copy()
+            if (job_id := others.pop("jobId")) is None or "replaceFinished" in others:
+                return self._encode_options(job_options(opts))
+            return _with_id(self._cached(others) if others else self._no_options, names.job_id(job_id))
         group = opts.get("group")
         group_id = type(group) is dict and len(group) == 1 and group.get("id")
         if type(group_id) is str and 0 < len(group_id) <= MAX_ID_LENGTH and group_id.isprintable():
@@ -178,6 +183,14 @@ def _in_group(options: EncodedOptions, group_id: str) -> EncodedOptions:
     lua_table = options.lua_table
     stored = b'{"group":{"id":%b},%b' % (orjson.dumps(group_id), lua_table["json"][1:])
     return EncodedOptions(lua_table, {**options.fields, b"opts": stored}, options.job_id, options.size_limit, group_id)
+
+
+def _with_id(options: EncodedOptions, job_id: str) -> EncodedOptions:
+    """Returns the same options for a job whose id is `job_id`."""
+    member = b'{"jobId":%b,' % orjson.dumps(job_id)
+    lua_table = {**options.lua_table, "id": job_id, "json": member + options.lua_table["json"][1:]}
+    fields = {**options.fields, b"opts": member + options.fields[b"opts"][1:]}
+    return EncodedOptions(lua_table, fields, job_id, options.size_limit, options.group)
 
 
 def require_entry(entry: Any, keys: frozenset[str], what: str) -> None:

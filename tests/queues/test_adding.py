@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 import json
+import random
 import time
 from datetime import date, timedelta
 from uuid import UUID
@@ -524,3 +525,20 @@ async def test_options_are_refused_even_after_others_with_the_same_json(mail, go
         await mail.add("send", opts=bad)
     await mail.add("send", opts=good)
     assert await mail.count() == 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_each_job_of_a_mixed_bulk_keeps_its_own_options(mail, seed):
+    dice = random.Random(seed)
+    choices = [{}, {"priority": 3}, {"delay": 60_000}, {"attempts": 7}, {"group": {"id": "a"}}, {"group": {"id": "b"}}]
+    given = [options for _ in range(40) for options in [dice.choice(choices)] * dice.choice([1, 1, 2, 3])]
+    given = [{**options, "jobId": f'"é{n}'} if dice.random() < 0.2 else options for n, options in enumerate(given)]
+
+    added = await mail.addBulk([{"name": "send", "data": n, "opts": options} for n, options in enumerate(given)])
+
+    for n, (job, options) in enumerate(zip(added, given, strict=True)):
+        stored, expected = await mail.getJob(job.id), {"attempts": 3, "delay": 0, **options}
+        assert stored.opts == job.opts
+        assert {key: value for key, value in stored.opts.items() if key not in ("backoff", "dr")} == expected
+        assert (stored.data, stored.priority, stored.delay) == (n, options.get("priority", 0), options.get("delay", 0))
+        assert job.id == options.get("jobId", job.id)

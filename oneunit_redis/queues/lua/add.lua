@@ -3,7 +3,7 @@
 
   KEYS     the queue's meta key, and its base
   ARGV[1]  MessagePack of {allOrNothing, maxLength, maxEvents, version, allSeries}, where false stands for none.
-           add_jobs.lua describes allSeries.
+           add_jobs.lua describes allSeries. A repeated series may be given as the first one's position, from 1.
   ARGV[2]  the jobs' options as JSON, if the jobs are plain (add_plain.lua), and otherwise ""
   ARGV[3]  the jobs' priority, if they are plain, or plain but for their groups (groups_add.lua), and otherwise ""
   ARGV[4…] the name and the data of each job
@@ -40,6 +40,7 @@ end
 local mayBeRefused, refusals = maxLength, nil
 for at = 1, #allSeries do
   local options = allSeries[at]
+  if type(options) == "number" then options, allSeries[at] = allSeries[options], allSeries[options] end
   mayBeRefused = options.groups and groupsOf(options.queue or base).load(options.groups) or options.parentKey
     or mayBeRefused
 end
