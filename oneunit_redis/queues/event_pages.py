@@ -4,7 +4,7 @@ import asyncio
 import re
 from typing import NamedTuple, TypeAlias
 
-from oneunit_redis.errors import InvalidOptionError
+from oneunit_redis.errors import InvalidOptionError, OutcomeUnknownError
 from oneunit_redis.queues.backend import Backend
 from oneunit_redis.queues.stored import as_text
 
@@ -15,7 +15,7 @@ PAGE_BYTES = 4 * 1024 * 1024
 _PAGE_EVENTS = 20_000
 """The most events in a page. It is more than a stream holds by default, so a reader keeps up with a large bulk add."""
 _UNMEASURED_MS = 50
-"""A page may also hold the events of this many milliseconds that followed those known to be small."""
+"""A page may also hold the events that were added within this many milliseconds of a small one."""
 _EVENT_ID = re.compile(r"[0-9]{1,19}(-[0-9]{1,19})?")
 
 
@@ -30,7 +30,7 @@ class EventPage(NamedTuple):
     entries: list[Entry]
     from_head: bool
     """Whether the stream has nothing at or before the id that the page follows."""
-    small_until: bytes | None = None
+    newest_if_small: bytes | None = None
     """The stream's newest id, if the whole stream was small enough for one page."""
 
 
@@ -48,13 +48,13 @@ async def read_page(
 ) -> EventPage:
     """Returns the events that follow `after`, up to about `max_bytes`.
 
-    It measures the stream and then reads it, and the page is empty only if there are no such events.
-    If the events up to the id `small_until` are known to be small, it does both in one round trip. The page may then
-    stop short of the newest event, and even be empty.
+    Without `small_until`, it measures the stream and then reads it. The page is empty only if there are no such events.
+    `small_until` is the id of a recent event that was small. The stream is then measured and read in one round trip, up
+    to shortly after that event. Such a page may stop short of the newest event, and may even be empty.
     """
     measuring = backend.run("read_events", (after, max_bytes), decode=False)
     if small_until:
-        reply, read_early = await asyncio.gather(measuring, _read_range(backend, after, small_until))
+        reply, read_early = await asyncio.gather(measuring, _try_range(backend, after, small_until))
     else:
         reply, read_early = await measuring, None
     from_head, entries, newest = reply
@@ -75,9 +75,15 @@ async def last_event_id(backend: Backend) -> bytes:
     return newest[0][0] if newest else b"0-0"
 
 
-async def _read_range(backend: Backend, after: bytes, small_until: bytes) -> list[Entry]:
-    end = position(small_until).millisecond + _UNMEASURED_MS
-    entries: list[Entry] = await backend.call(
-        "XRANGE", "events", b"(" + after, end, "COUNT", _PAGE_EVENTS, decode=False
-    )
+async def _read_range(backend: Backend, after: bytes, small_until: bytes, resend: bool = True) -> list[Entry]:
+    args = b"(" + after, position(small_until).millisecond + _UNMEASURED_MS, "COUNT", _PAGE_EVENTS
+    entries: list[Entry] = await backend.call("XRANGE", "events", *args, decode=False, idempotent=resend)
     return entries
+
+
+async def _try_range(backend: Backend, after: bytes, small_until: bytes) -> list[Entry] | None:
+    """Returns None if the reply was lost. The server may have dropped it for its size, and would do so again."""
+    try:
+        return await _read_range(backend, after, small_until, resend=False)
+    except OutcomeUnknownError:
+        return None

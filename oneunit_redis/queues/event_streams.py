@@ -103,7 +103,7 @@ class EventStreams:
         self._groups[key].add(subscription)
 
     async def _split(self, group: "_ReadGroup", error: Exception) -> bool:
-        """Moves out of a group the streams that made Redis refuse its XREAD. Returns whether any moved.
+        """Moves out of a group the streams that made Redis refuse its read. Returns whether any moved.
 
         One key of the wrong type, or one that the user may not read, would otherwise stop every reader.
         """
@@ -182,6 +182,13 @@ class _ReadGroup:
         return any(each.is_urgent() for each in self.subscriptions)
 
     async def _read(self) -> None:
+        try:
+            await self._read_every_stream()
+        except redis.exceptions.ResponseError as error:
+            if not (len(self.streams()) > 1 and await self._split(self, error)):
+                raise
+
+    async def _read_every_stream(self) -> None:
         """Reads every stream once: a page of each that is behind, and the others with one XREAD."""
         backends = {each.stream: each.backend for each in self.subscriptions}
         for stream in self._backlogs.keys() - backends.keys():
@@ -205,18 +212,11 @@ class _ReadGroup:
 
     async def _read_new(self, xread: Callable[[], Awaitable[Any]]) -> None:
         """Delivers the events of an XREAD, but leaves each stream that may have more to be read in pages."""
-        try:
-            replies = await xread()
-        except redis.exceptions.ResponseError as error:
-            if len(self.streams()) > 1 and await self._split(self, error):
-                return
-            raise
-        for stream, entries in replies or ():
+        for stream, entries in await xread() or ():
             if len(entries) < FEW_EVENTS:
                 self._deliver(stream, EventPage(entries, False))
             else:
-                backlog = self._backlogs[stream]
-                backlog.is_behind, backlog.small_until = True, entries[-1][0]
+                self._backlogs[stream].fall_behind(entries)
 
     async def _wait_for_events(self) -> Any:
         self._blocked = blocked = asyncio.timeout(None)

@@ -106,7 +106,7 @@ async def test_a_reader_that_is_behind_has_its_next_page_on_the_way_while_its_li
         return server.admin.info("commandstats")["cmdstat_xrange"]["calls"]
 
     def block_the_loop(*_):
-        wait_until(lambda: count_ranges() > 3)
+        wait_until(lambda: count_ranges() > 3, 30)
         ranges.append(count_ranges())
 
     pipeline = server.admin.pipeline()
@@ -139,6 +139,60 @@ async def test_a_live_reader_gets_each_event_once_as_bursts_change_in_size_and_p
     await eventually(lambda: len(record) >= count, 30)
     assert [int(args["jobId"]) for _, args in record] == list(range(count))
     assert log.events("error") == log.events("warning") == []
+
+
+@pytest.mark.parametrize("small_first", [0, 20])
+async def test_a_sudden_burst_of_large_events_is_not_asked_for_again_and_again(start_server, own, small_first):
+    server = start_server("--client-output-buffer-limit", "normal", 2 * PAGE_BYTES, 0, 0)
+    log = Recorder()
+    events = own(attach_queue_events("mail", connection=server.url + "?socket_timeout=600", logger=log))
+    record = heard(events, "added")
+    await events.ready()
+    pipeline = server.admin.pipeline()
+    for n in range(small_first + 100):
+        name = "x" * (1 if n < small_first else 200_000)
+        pipeline.xadd("bull:mail:events", {"event": "added", "jobId": n, "name": name}, id=f"1-{n}")
+    pipeline.execute()
+
+    await eventually(lambda: len(record) >= small_first + 100, 30)
+    assert [int(args["jobId"]) for _, args in record] == list(range(small_first + 100))
+    assert log.events("error") == []
+    assert small_first or log.events("warning") == []
+
+
+async def test_a_page_that_is_always_refused_is_reported_once(start_server, own):
+    server, log = start_server(), Recorder()
+    events = own(attach_queue_events("mail", connection=server.url, logger=log))
+    record = heard(events, "added")
+    await events.ready()
+    server.admin.execute_command("ACL", "SETUSER", "default", "-@scripting")
+    pipeline = server.admin.pipeline()
+    for n in range(50):
+        pipeline.xadd("bull:mail:events", {"event": "added", "jobId": n})
+    pipeline.execute()
+
+    await eventually(lambda: server.admin.info("errorstats").get("errorstat_NOPERM", {"count": 0})["count"] >= 4, 25)
+    assert log.events("error") == ["events.error"]
+    server.admin.execute_command("ACL", "SETUSER", "default", "+@scripting")
+    await eventually(lambda: len(record) == 50, 25)
+
+
+async def test_a_stream_that_breaks_while_it_is_behind_stops_no_other_reader(client, own, raw, server):
+    good, bad = (own(attach_queue_events(name, connection=client, logger=Recorder())) for name in ("good", "bad"))
+    record, errors = heard(good, "added"), []
+    good.on("error", errors.append)
+    bad.on("error", lambda error: errors.append("bad"))
+    await asyncio.gather(good.ready(), bad.ready())
+    pipeline = server.admin.pipeline()
+    for n in range(50):
+        pipeline.xadd("bull:bad:events", {"event": "added", "jobId": n})
+    bad.once("added", lambda *_: server.admin.set("bull:bad:events", "not a stream"))
+    pipeline.execute()
+
+    await eventually(lambda: errors, 30)
+    await raw.xadd("bull:good:events", {"event": "added"})
+    await eventually(lambda: record, 30)
+    assert errors == ["bad"]
 
 
 async def test_many_large_results_are_read_in_bounded_pages(start_server, own):
