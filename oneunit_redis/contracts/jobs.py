@@ -31,11 +31,11 @@ from oneunit_redis.queues.job_options import DEFAULTS, default_options
 from oneunit_redis.queues.types import JobOptions
 from oneunit_redis.queues.worker.factory import WORKER_OPTIONS
 from oneunit_redis.queues.worker.worker import Worker, in_handler_of
-from oneunit_redis.runtime.background import await_on
+from oneunit_redis.runtime.background import await_on, worker_loop
 from oneunit_redis.runtime.hooks import hooks_option
 from oneunit_redis.runtime.lifecycle import Resource
 from oneunit_redis.runtime.middleware import Middleware, check_middleware
-from oneunit_redis.runtime.sync import needs_loop, require_may_block, run_sync
+from oneunit_redis.runtime.sync import needs_loop, on_loop, require_may_block, run_sync
 from oneunit_redis.runtime.tasks import start_task
 
 _UNKNOWN_JOB_TIMEOUT = 86_400
@@ -196,7 +196,6 @@ class Jobs(Resource):
         adding = self._connections.flows().add(tree)
         return await map_result(adding, lambda added: handle_of(root._declaration, added["job"]))
 
-    @needs_loop
     async def start(self, *names: str, **options: Unpack[StartOptions]) -> None:
         """Makes Redis match the schedules, and starts a worker for each queue that has a handler, or those named.
 
@@ -286,7 +285,7 @@ class SyncJobs:
         return run_for_handle(self._jobs.flow(root))
 
     def start(self, *names: str, **options: Unpack[StartOptions]) -> None:
-        run_sync(self._jobs.start(*names, **options))
+        run_sync(on_loop(self._jobs.start(*names, **options), worker_loop))
 
     def wait(self) -> None:
         run_sync(_unless_it_blocks_a_worker("wait", self._jobs.wait))

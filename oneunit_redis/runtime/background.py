@@ -29,7 +29,7 @@ def internal_loop() -> asyncio.AbstractEventLoop:
 
 
 def sync_loop() -> asyncio.AbstractEventLoop:
-    """Returns the loop that does the waiting for `.sync` calls."""
+    """Returns the loop that does the waiting for `.sync` calls. No handler may run on it, as it could make one."""
     return _loop("sync")
 
 
@@ -41,6 +41,11 @@ def is_sync_loop(loop: asyncio.AbstractEventLoop) -> bool:
 def listener_loop() -> asyncio.AbstractEventLoop:
     """Returns the loop for the listeners and bus handlers of code that has no loop. They may make `.sync` calls."""
     return _loop("listeners")
+
+
+def worker_loop() -> asyncio.AbstractEventLoop:
+    """Returns the loop for the workers of code that has no loop. Their handlers may make `.sync` calls."""
+    return _loop("workers")
 
 
 def application_loop() -> asyncio.AbstractEventLoop | None:

@@ -45,13 +45,13 @@ def run_sync(coroutine: Coroutine[Any, Any, _T]) -> _T:
     raise AssertionError(f"{coroutine!r} needs an event loop. It must wait through on_loop")
 
 
-async def on_loop(coroutine: Coroutine[Any, Any, _T]) -> _T:
-    """Awaits a coroutine that needs an event loop. A sync call blocks while `sync_loop()` runs it."""
+async def on_loop(coroutine: Coroutine[Any, Any, _T], loop: Callable[[], asyncio.AbstractEventLoop] = sync_loop) -> _T:
+    """Awaits a coroutine that needs an event loop. A sync call blocks while `loop()` runs it."""
     if not is_sync():
         return await coroutine
     context = copy_context()
     context.run(_CALL.set, None)
-    return block_on(coroutine, sync_loop(), context)
+    return block_on(coroutine, loop(), context)
 
 
 def needs_loop(method: Callable[_P, Coroutine[Any, Any, _T]]) -> Callable[_P, Coroutine[Any, Any, _T]]:

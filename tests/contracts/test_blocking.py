@@ -3,6 +3,7 @@ import json
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
 
 import pytest
 from pydantic import BaseModel, field_validator
@@ -147,3 +148,18 @@ jobs.sync.close()
 """
     printed = await asyncio.to_thread(run_python, "-c", program, url=url)
     assert printed.split()[-1] in json.loads(await raw.hget("bull:doubles:6", "opts"))["tm"]
+
+
+def test_an_async_handler_that_a_sync_start_runs_may_make_sync_calls(url):
+    added, jobs, others = SimpleQueue(), create_jobs(url), create_jobs(url)
+    numbers, copies = jobs.queue("numbers", payload=int), others.queue("copies", payload=int)
+    with others.sync, jobs.sync, ThreadPoolExecutor(12) as pool:
+
+        @numbers.handler
+        async def copy(count: int) -> None:
+            first = copies.sync.enqueue(0)  # This has to connect.
+            added.put([first, *pool.map(copies.sync.enqueue, range(count), timeout=30)])
+
+        jobs.sync.start()
+        numbers.sync.enqueue(100)
+        assert len({handle.id for handle in added.get(timeout=30)}) == 101
