@@ -149,10 +149,13 @@ class Sweeper:
         """Stops sweeping. It first does the sweep that is owed, or a short-lived process would never do one."""
         owed = self._new_bytes or self._rules or self._sweeping.task
         self._sweeping.stop()
-        if owed:
-            with suppress(RedisError, ClosedError, TimeoutError):
-                await self._catch_up(lambda: on_loop(asyncio.wait_for(self._sweep_page(), _INTERVAL)))
-        self._rules.clear()
+        try:
+            if owed:
+                with suppress(RedisError, ClosedError, TimeoutError):
+                    await self._catch_up(lambda: on_loop(asyncio.wait_for(self._sweep_page(), _INTERVAL)))
+        finally:
+            self._new_bytes = 0
+            self._rules.clear()
 
     def _must_sweep_now(self) -> bool:
         return self._new_jobs >= self._new_jobs_limit or self._new_bytes >= self._new_bytes_limit

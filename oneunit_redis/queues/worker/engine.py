@@ -44,6 +44,8 @@ from oneunit_redis.runtime.caller import called_from
 
 _HAND_OVER_TIMEOUT = 2.0
 """Seconds after the grace period in which outcomes and handed-back jobs must reach Redis."""
+_LAST_SWEEP_TIMEOUT = 0.25
+"""Seconds after that in which the last sweep must end, so that a close fits in the time that `shutdown` gives it."""
 _HAND_OVER_SILENCE = 0.75
 """Seconds with no reply, after which the hand-over is sent again on a new socket."""
 
@@ -206,6 +208,9 @@ class Engine:
         await self._executor.close()
         await self._notifier.close()
         await self._locks.close()
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(self._hand_over_by + _LAST_SWEEP_TIMEOUT):
+                await self._backend.stop_maintenance()
         return max(state.deadline - state.loop.time(), 0)
 
     def _executor_for(self, processor: Processor) -> TaskExecutor | ThreadExecutor:

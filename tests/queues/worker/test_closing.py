@@ -301,3 +301,15 @@ async def test_a_worker_that_closes_on_half_open_sockets_still_stores_its_jobs(u
         release.set()
     await shutdown(worker, timeout=0.5)
     assert await job.getState() == state
+
+
+async def test_the_last_sweep_does_not_lengthen_a_close_on_a_silent_server(url, proxy, own, monkeypatch):
+    monkeypatch.setattr("oneunit_redis.queues.sweeper._INTERVAL", 3600)
+    job = await own(create_queue("q", url)).add("job", {})
+    worker, completed = create_worker("q", echo, proxy.url + "?socket_timeout=600"), asyncio.Event()
+    worker.on("completed", lambda *_: completed.set())
+    await completed.wait()
+    worker.backend.sweeper.is_due(1)  # A sweep is now owed, whenever the worker's first one ran.
+    proxy.go_silent()
+    await asyncio.wait_for(worker.close(force=True), 30)
+    assert await job.getState() == "completed"
