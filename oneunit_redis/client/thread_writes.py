@@ -15,21 +15,21 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, TypeAlias
 
-from oneunit_redis.client.item_results import CANCELLED, error_for_each, result_at
+from oneunit_redis.client.item_results import CANCELLED, error_for_each
 from oneunit_redis.client.prepared import FirstTry
 from oneunit_redis.errors import OutcomeUnknownError
 from oneunit_redis.runtime.caller import in_handler, mark_handler, running_loop
 from oneunit_redis.runtime.sequences import batched
 from oneunit_redis.runtime.tasks import start_task
 
+# `SharedWrites` describes these two functions.
 SendNow: TypeAlias = Callable[..., FirstTry | None]
 WriteItems: TypeAlias = Callable[..., Awaitable[Sequence[Any]]]
-"""`SharedWrites` describes these two functions."""
 
 FEW_THREADS = 4
 """Up to this many threads write at once without sharing."""
 _MAX_ITEMS, _MAX_ITEM_BYTES = 50, 10 * 1024
-_MAX_DELAY = 0.01
+_RESUME_TIMEOUT = 0.01
 """The most seconds for which a write waits until the threads that have been answered have run."""
 
 
@@ -56,11 +56,12 @@ class ThreadWrites:
         """Has an entry for each sync write in progress, shared or not. A list's `append` and `pop` are atomic."""
         self._loop = loop
         self._unsent: deque[_Call] = deque()
-        self._answered: set[_Call] = set()
+        self._resuming: set[_Call] = set()
+        """The calls that have their result, and whose threads have yet to run."""
         self._tasks: dict[_Call, asyncio.Task[None]] = {}
-        """The writes in progress, by their first call. A done callback would make the loop take the GIL again."""
+        """Keeps each write's task alive, under its first call, until `_answer` removes it."""
         self._timer: asyncio.TimerHandle | None = None
-        """Is set whenever `_answered` has a call, so that no item waits for ever."""
+        """Runs `_stop_waiting`. There is always one while `_resuming` has a call, so no item waits for ever."""
 
     def should_share(self, size: int) -> bool:
         """Returns whether the calling thread should give an item of `size` bytes to `write`."""
@@ -68,7 +69,7 @@ class ThreadWrites:
             len(self.writers) > FEW_THREADS
             and size <= _MAX_ITEM_BYTES
             and "gevent.monkey" not in sys.modules  # A greenlet must not wait on a lock that another thread releases.
-            and running_loop() is not self._loop
+            and running_loop() is not self._loop  # A logger or a credential provider may write from there.
         )
 
     def write(self, send_now: SendNow, write: WriteItems, item: Any, args: tuple[Hashable, ...]) -> Any:
@@ -84,12 +85,14 @@ class ThreadWrites:
             call.is_abandoned = True
             raise
         finally:
-            self._answered.discard(call)
+            self._resuming.discard(call)
             self._wake_loop()
-        return result_at(0, (call.result,))
+        if isinstance(call.result, Exception):
+            raise call.result
+        return call.result
 
     def _wake_loop(self) -> None:
-        if self._unsent and not self._answered:
+        if self._unsent and not self._resuming:
             self._loop.call_soon_threadsafe(self._start_writes, context=Context())
 
     def _start_writes(self) -> None:
@@ -118,8 +121,8 @@ class ThreadWrites:
             results = error_for_each(error, len(calls))
         finally:
             del self._tasks[calls[0]]
-            self._timer = self._timer or self._loop.call_later(_MAX_DELAY, self._stop_waiting, context=Context())
-            self._answered.update(calls)
+            self._timer = self._timer or self._loop.call_later(_RESUME_TIMEOUT, self._stop_waiting, context=Context())
+            self._resuming.update(calls)
             for call, result in zip(calls, results or [OutcomeUnknownError(CANCELLED) for _ in calls], strict=True):
                 call.result = result
                 call.done.release()
@@ -127,7 +130,7 @@ class ThreadWrites:
     def _stop_waiting(self) -> None:
         """Goes on without the answered threads, as one may have been interrupted, or be running a signal handler."""
         self._timer = None
-        self._answered.clear()
+        self._resuming.clear()
         self._start_writes()
 
 

@@ -93,7 +93,7 @@ class AddWriter:
             await self._after_flow(jobs)
             return results
         backend, count = self._backend, len(jobs)
-        # The reply is a string only if the jobs all have a group, or none has.
+        # A reply that is a string means that all the jobs have a group or none has, so the first one tells.
         if options.group or (type(reply) is not str and any(map(_group_of, jobs))):
             backend.releaser.start()
         if backend.sweeper.is_due(count, count * len(data)):

@@ -97,7 +97,7 @@ def test_a_refusal_reaches_only_its_own_thread(always_share, url):
 
 
 def test_each_thread_settles_an_unknown_outcome_with_its_own_job(always_share, proxy, outage):
-    with create_queue("mail", proxy.url + "?socket_timeout=2").sync as queue:
+    with create_queue("mail", proxy.url + "?socket_timeout=3").sync as queue:
         queue.add("warm")
         with outage(b"lost"):
             errors = [each.exception() for each in together(lambda n: queue.add("lost", n), 8)]
@@ -153,7 +153,7 @@ def test_a_thread_that_never_collects_its_answer_holds_up_no_other(always_share)
             pass
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(threads, "_answered", Forgetful())
+        patch.setattr(threads, "_resuming", Forgetful())
         assert [double(n) for n in range(3)] == [0, 2, 4]
 
 

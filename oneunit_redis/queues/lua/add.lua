@@ -39,8 +39,8 @@ end
 --- @include "add_jobs"
 local mayBeRefused, refusals = maxLength, nil
 for at = 1, #allSeries do
+  if type(allSeries[at]) == "number" then allSeries[at] = allSeries[allSeries[at]] end
   local options = allSeries[at]
-  if type(options) == "number" then options, allSeries[at] = allSeries[options], allSeries[options] end
   mayBeRefused = options.groups and groupsOf(options.queue or base).load(options.groups) or options.parentKey
     or mayBeRefused
 end
