@@ -34,9 +34,7 @@ class _PerThread(threading.local):
         self.renew()
 
     def renew(self) -> None:
-        self.pack: Callable[[object], bytes] = msgpack.Packer(
-            datetime=True, default=_convert, unicode_errors=_SURROGATES
-        ).pack
+        self.pack: Callable[[object], bytes] = msgpack.Packer(datetime=True, default=_convert).pack
 
 
 def dumps(item: dict[str, Any]) -> bytes:
@@ -56,7 +54,10 @@ def dumps(item: dict[str, Any]) -> bytes:
         raise InvalidPayloadError(cause) from None
     if outline.find(b'"__proto__":') >= 0 and (b'{"__proto__":' in outline or b',"__proto__":' in outline):
         raise InvalidPayloadError("it has the key __proto__, which Node refuses to read")
-    packed = _thread.pack(item)
+    try:
+        packed = _thread.pack(item)
+    except UnicodeEncodeError:  # A packer that takes lone surrogates is slower with every string.
+        packed = msgpack.packb(item, datetime=True, default=_convert, unicode_errors=_SURROGATES)
     if len(packed) > _KEPT_BUFFER:  # A packer never shrinks its buffer.
         _thread.renew()
     return packed
