@@ -25,8 +25,8 @@ from oneunit_redis.queues.job_options import (
 )
 from oneunit_redis.queues.retention import MARK
 from oneunit_redis.runtime.cache import BoundedCache
+from oneunit_redis.runtime.objects import new_object
 
-_new_object = object.__new__
 _EMPTY: Mapping[str, Any] = {}
 _NOT_CACHED = None, None
 _ANY_GROUP = {"id": "any"}
@@ -87,7 +87,7 @@ class JobEncoder:
         encoded = dumps(data)
         if options.size_limit:
             require_within_size_limit(name, encoded, options.size_limit)
-        job = _new_object(Job)
+        job = new_object(Job)
         job.queue, job._stored = queue, options.fields
         job.name, job.data = name, data
         ready = EncodedJob()

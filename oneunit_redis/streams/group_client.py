@@ -5,7 +5,6 @@ import os
 import secrets
 import socket
 from collections.abc import Iterable, Sequence
-from itertools import starmap
 from typing import Any, NamedTuple
 
 import redis.exceptions
@@ -14,6 +13,7 @@ from oneunit_redis.client.batch import raise_first_error
 from oneunit_redis.client.script import Script
 from oneunit_redis.client.transport import Transport
 from oneunit_redis.log import Log
+from oneunit_redis.runtime.objects import new_object
 from oneunit_redis.runtime.sequences import paired
 from oneunit_redis.streams.entries import Delivery
 
@@ -79,11 +79,16 @@ class GroupClient:
             raise
         if not count or (check_order and replies[-2]):
             return Read([], caught_up=False, must_sweep=bool(count))
-        entries = replies[-1][0][1] if replies[-1] else []
-        if entries:
-            largest = max([len(fields[1]) for _, fields in entries])
-            self._page = max(min(_MAX_READ_BYTES // (largest or 1), _MAX_PAGE), 1)
-        return Read(list(starmap(Delivery, entries)), caught_up=len(entries) < count, must_sweep=False)
+        events, largest = [], 1
+        for event_id, fields in replies[-1][0][1] if replies[-1] else ():
+            events.append(event := new_object(Delivery))
+            event.id, event.fields = event_id, fields
+            event.retries = event.crashes = 0
+            if len(fields[1]) > largest:
+                largest = len(fields[1])
+        if events:
+            self._page = max(min(_MAX_READ_BYTES // largest, _MAX_PAGE), 1)
+        return Read(events, caught_up=len(events) < count, must_sweep=False)
 
     async def acknowledge(self, event_id: bytes) -> None:
         await self.transport.call("XACK", self.topic, self.group, event_id, idempotent=True)

@@ -16,6 +16,7 @@ from oneunit_redis.runtime.backoff import keep_trying
 from oneunit_redis.runtime.functions import is_async
 from oneunit_redis.runtime.isolation import Isolation
 from oneunit_redis.runtime.middleware import Chain, await_within, with_automatic
+from oneunit_redis.runtime.objects import new_object
 from oneunit_redis.runtime.sequences import paired
 from oneunit_redis.runtime.signals import ends_the_process
 from oneunit_redis.runtime.tasks import start_task
@@ -250,7 +251,10 @@ class Runner:
         """Returns what the handler gets, or None if the event is for another group. Raises if it cannot be handled."""
         fields, handler = event.fields, self._handler
         if len(fields) == 6 and fields[0] == b"payload" and event.retries < handler.attempts:
-            return Message(self._client, event, handler.parse(fields[1]))
+            message: Message[Any] = new_object(Message)
+            message._client, message._delivery, message.acknowledged = self._client, event, False
+            message.payload = handler.parse(fields[1])
+            return message
         named, group = paired(fields), handler.group.encode()
         if named.get(ONLY_GROUP, group) != group:
             return None
